@@ -1,0 +1,3 @@
+from cpuwarden.cli.main import main
+
+main()

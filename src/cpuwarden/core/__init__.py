@@ -1,0 +1,1 @@
+"""Decisions as values: no I/O, clock or logging."""

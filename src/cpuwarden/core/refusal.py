@@ -1,0 +1,31 @@
+"""A refusal is a value: a stable reason, the numbers and a remedy."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    """The kubelet's own word wherever it has one."""
+
+    OUT_OF_CPU = "OutOfcpu"
+    OUT_OF_MEMORY = "OutOfmemory"
+    OUT_OF_PODS = "OutOfpods"
+    SMT_ALIGNMENT = "SMTAlignmentError"
+    TOPOLOGY_AFFINITY = "TopologyAffinityError"
+    UNEXPECTED = "UnexpectedAdmissionError"
+    INVALID_ANNOTATION = "InvalidAnnotation"
+    NOT_ENFORCED = "CPUsNotEnforced"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: Reason
+    problem: str
+    remedy: str
+    container: str | None = None
+    requested: int | None = None
+    available: int | None = None
+
+    @property
+    def message(self) -> str:
+        return f"{self.problem}; {self.remedy}"

@@ -1,0 +1,1 @@
+"""Read-only checks that name the cause of CPU and cgroup trouble."""

@@ -1,0 +1,1 @@
+"""Who starts containers: the built-in process runtime, or a kubelet seen over NRI or CRI."""
