@@ -1,0 +1,85 @@
+"""A cgroup's CPU weight, CFS quota and memory limit, with the kubelet's arithmetic."""
+
+from dataclasses import dataclass
+
+from cpuwarden.linux.cgroupfs import Cgroups, Hierarchy
+
+MIN_SHARES = 2
+MAX_SHARES = 262_144
+MIN_QUOTA_US = 1000
+DEFAULT_PERIOD_US = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    cpu_shares: int = MIN_SHARES
+    quota_us: int | None = None
+    """None is no quota."""
+    period_us: int = DEFAULT_PERIOD_US
+    memory_bytes: int | None = None
+    """None is no limit."""
+
+
+def shares_for(millicpu: int) -> int:
+    return min(max(millicpu * 1024 // 1000, MIN_SHARES), MAX_SHARES)
+
+
+def weight_for(shares: int) -> int:
+    """Map v1's shares, 2 to 262144, onto v2's weight, 1 to 10000."""
+    return 1 + (shares - MIN_SHARES) * 9999 // (MAX_SHARES - MIN_SHARES)
+
+
+def quota_for(millicpu: int, period_us: int) -> int | None:
+    return max(millicpu * period_us // 1000, MIN_QUOTA_US) if millicpu else None
+
+
+def write_limits(cgroups: Cgroups, path: str, limits: Limits) -> None:
+    """Write what differs. A controller that is not in `cgroups` is left out."""
+    if cpu := cgroups.hierarchies.get("cpu"):
+        if cgroups.version == 1:
+            _update(cpu, path, "cpu.shares", str(limits.cpu_shares))
+        else:
+            _update(cpu, path, "cpu.weight", str(weight_for(limits.cpu_shares)))
+        write_quota(cgroups, path, limits.quota_us, limits.period_us)
+    if memory := cgroups.hierarchies.get("memory"):
+        name, unlimited = ("memory.limit_in_bytes", "-1") if cgroups.version == 1 else ("memory.max", "max")
+        _update(memory, path, name, str(limits.memory_bytes or unlimited))
+
+
+def read_quota(cgroups: Cgroups, path: str) -> tuple[int | None, int]:
+    """The quota, or None, and the period. Without a `cpu` controller there is no quota."""
+    cpu = cgroups.hierarchies.get("cpu")
+    if cpu is None:
+        return None, DEFAULT_PERIOD_US
+    try:
+        if cgroups.version == 1:
+            quota, period = cpu.read(path, "cpu.cfs_quota_us"), cpu.read(path, "cpu.cfs_period_us")
+        else:
+            quota, period = cpu.read(path, "cpu.max").split()
+    except FileNotFoundError:
+        # The files are missing from a kernel built without CONFIG_CFS_BANDWIDTH.
+        if not cpu.exists(path):
+            raise
+        return None, DEFAULT_PERIOD_US
+    return None if quota in ("-1", "max") else int(quota), int(period)
+
+
+def write_quota(cgroups: Cgroups, path: str, quota_us: int | None, period_us: int) -> None:
+    """Write the quota if it differs. On v1 a child's may not exceed its parent's (`EINVAL`)."""
+    cpu = cgroups.hierarchies.get("cpu")
+    old_quota_us, old_period_us = read_quota(cgroups, path)
+    if cpu is None or (old_quota_us == quota_us and (quota_us is None or old_period_us == period_us)):
+        return
+    if cgroups.version == 2:
+        cpu.write(path, "cpu.max", f"{quota_us or 'max'} {period_us}")
+        return
+    if old_period_us != period_us:
+        # The old quota over the new period could be a share that the parent or a child forbids.
+        cpu.write(path, "cpu.cfs_quota_us", "-1")
+        cpu.write(path, "cpu.cfs_period_us", str(period_us))
+    cpu.write(path, "cpu.cfs_quota_us", str(quota_us or -1))
+
+
+def _update(hierarchy: Hierarchy, path: str, name: str, value: str) -> None:
+    if hierarchy.read(path, name) != value:
+        hierarchy.write(path, name, value)
