@@ -1,0 +1,120 @@
+"""Reading and writing the cpusets of a cgroup tree."""
+
+import errno
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+from cpuwarden.core.cgroup_names import ancestors, is_within
+from cpuwarden.core.cgroup_tree import Cgroup
+from cpuwarden.core.cpuset import NO_CPUS, CpuSet
+from cpuwarden.linux.cgroupfs import Cgroups, Hierarchy
+
+# A cgroup that is removed while one of its files is open gives ENODEV.
+VANISHED = (errno.ENOENT, errno.ENODEV)
+
+# Nearly every cgroup on a node has one of a handful of values.
+_parse = lru_cache(maxsize=1024)(CpuSet.parse)
+
+
+def read_cgroup(cgroups: Cgroups, path: str) -> Cgroup | None:
+    """None when it is gone, or on v2 when its parent does not hand the controller down."""
+    try:
+        configured = cgroups.cpuset.read(path, "cpuset.cpus")
+        effective = cgroups.cpuset.read(path, cgroups.effective_cpus_file)
+    except OSError as error:
+        if error.errno in VANISHED:
+            return None
+        raise
+    return Cgroup(path, _parse(configured), _parse(effective), [])
+
+
+def effective_cpus(cgroups: Cgroups, path: str) -> CpuSet | None:
+    """What a task in `path` may run on, going by its nearest ancestor that has a cpuset."""
+    for candidate in (path, *ancestors(path)):
+        try:
+            return _parse(cgroups.cpuset.read(candidate, cgroups.effective_cpus_file))
+        except OSError as error:
+            if error.errno not in VANISHED:
+                raise
+    return None
+
+
+def read_tree(cgroups: Cgroups, top: str, descend: Callable[[str], bool] = lambda _: True) -> Cgroup | None:
+    """Read `top` and what is beneath it. Cgroups that vanish meanwhile are left out."""
+    tree = _read_or_inherit(cgroups, top, None)
+    pending = [tree] if tree else []
+    while pending:
+        parent = pending.pop()
+        if descend(parent.path):
+            paths = _children(cgroups.cpuset, parent.path)
+            parent.children = [child for path in paths if (child := _read_or_inherit(cgroups, path, parent))]
+            pending.extend(parent.children)
+    return tree
+
+
+def _read_or_inherit(cgroups: Cgroups, path: str, parent: Cgroup | None) -> Cgroup | None:
+    try:
+        cgroup = read_cgroup(cgroups, path)
+    except OSError as error:
+        # A workload can nest its own cgroups past PATH_MAX; that must not blind us to the others.
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        return None
+    if cgroup is not None or cgroups.version == 1 or not cgroups.cpuset.exists(path):
+        return cgroup
+    inherited = parent.effective if parent else effective_cpus(cgroups, path)
+    return Cgroup(path, NO_CPUS, inherited or NO_CPUS, [])
+
+
+def _children(hierarchy: Hierarchy, path: str) -> list[str]:
+    try:
+        return hierarchy.children(path)
+    except OSError as error:
+        if error.errno in VANISHED:
+            return []
+        raise
+
+
+def write_cpus(cgroups: Cgroups, path: str, cpus: CpuSet, *, top: str) -> None:
+    """Write `cpuset.cpus`; on v2, first hand the controller down from `top` if the file is missing."""
+    try:
+        cgroups.cpuset.write(path, "cpuset.cpus", str(cpus))
+    except FileNotFoundError:
+        if cgroups.version == 1 or not cgroups.cpuset.exists(path):
+            raise
+        for parent in reversed([above for above in ancestors(path) if is_within(above, top)]):
+            cgroups.cpuset.write(parent, "cgroup.subtree_control", "+cpuset")
+        cgroups.cpuset.write(path, "cpuset.cpus", str(cpus))
+
+
+def return_stray_tasks(cgroups: Cgroups, paths: Iterable[str]) -> int:
+    """Put back the tasks that v1 moved up when a cpuset lost its last CPU, and count them.
+
+    The kernel moves them in the cpuset hierarchy alone, so the cpu hierarchy still shows their home.
+    """
+    witness = cgroups.hierarchies.get("cpu")
+    if cgroups.version == 2 or witness is None:
+        return 0
+    returned = 0
+    for path in paths:
+        at_home = _tasks(witness, path)
+        if not at_home:
+            continue
+        above = set().union(*(_tasks(cgroups.cpuset, parent) for parent in ancestors(path)))
+        for task in sorted(at_home & above):
+            try:
+                cgroups.cpuset.write(path, "tasks", task)
+                returned += 1
+            except OSError as error:
+                if error.errno not in (*VANISHED, errno.ESRCH):
+                    raise
+    return returned
+
+
+def _tasks(hierarchy: Hierarchy, path: str) -> set[str]:
+    try:
+        return set(hierarchy.read(path, "tasks").split())
+    except OSError as error:
+        if error.errno in VANISHED:
+            return set()
+        raise
