@@ -1,0 +1,61 @@
+"""`cpuwarden topology`: the machine."""
+
+import click
+
+from cpuwarden.cli.output import print_json, print_warnings
+from cpuwarden.core.topology import Topology
+from cpuwarden.linux.machine import load_machine
+
+machine_option = click.option(
+    "--machine",
+    "machine_spec",
+    metavar="M",
+    type=click.Path(readable=False, allow_dash=True),
+    help="A folder or .tar.gz with sys/ and proc/, saved `lscpu -p` or `lscpu -e` output, cAdvisor JSON, "
+    "or a shape such as sockets=2,cores=10,threads=2.  [default: this host]",
+)
+
+
+@click.command()
+@machine_option
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["text", "json", "cadvisor", "svg"]),
+    default="text",
+    show_default=True,
+)
+def topology(machine_spec: str | None, output: str) -> None:
+    """Show a machine's CPUs, cores, sockets, NUMA nodes and caches."""
+    machine = load_machine(machine_spec)
+    print_warnings(machine.warnings)
+    # Each view is imported when it is asked for, so that scripts never wait for the terminal library.
+    if output == "json":
+        print_json(_document(machine.topology))
+    elif output == "cadvisor":
+        from cpuwarden.formats.cadvisor import render_machine
+
+        print_json(render_machine(machine.topology))
+    elif output == "svg":
+        from cpuwarden.cli.views.svg import render_svg
+
+        click.echo(render_svg(machine.topology, None, machine_spec or "This host"))
+    else:
+        from cpuwarden.cli.views.topology_text import print_topology
+
+        print_topology(machine.topology)
+
+
+def _document(machine: Topology) -> dict[str, object]:
+    return {
+        "online": str(machine.online),
+        "offline": str(machine.offline),
+        "isolated": str(machine.isolated),
+        "efficiency": str(machine.efficiency),
+        "cores": [str(cpus) for cpus in machine.cores],
+        "sockets": [str(cpus) for cpus in machine.sockets],
+        "l3": [str(cpus) for cpus in machine.l3],
+        "numa": {str(node): str(cpus) for node, cpus in machine.numa.items()},
+        "distances": machine.distances,
+        "memory_bytes": machine.memory_bytes,
+    }

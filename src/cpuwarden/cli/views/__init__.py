@@ -1,0 +1,1 @@
+"""How commands draw their results: terminal text and SVG."""

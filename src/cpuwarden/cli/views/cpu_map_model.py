@@ -1,0 +1,131 @@
+"""What the terminal map and the picture both show: how the machine nests, and who has each CPU."""
+
+import string
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from cpuwarden.cli.output import printable
+from cpuwarden.core.cpuset import NO_CPUS, CpuSet
+from cpuwarden.core.topology import Topology
+
+
+@dataclass(frozen=True)
+class Owners:
+    reserved: CpuSet = NO_CPUS
+    shared: CpuSet = NO_CPUS
+    exclusive: Mapping[str, CpuSet] = field(default_factory=dict)
+    """By the label to show."""
+    load: Mapping[int, float] = field(default_factory=dict)
+    """How busy each CPU is, from 0 to 1."""
+
+
+class Role(Enum):
+    EXCLUSIVE = auto()
+    RESERVED = auto()
+    SHARED = auto()
+    ISOLATED = auto()
+    UNUSABLE = auto()
+    OFFLINE = auto()
+    ONLINE = auto()
+
+
+@dataclass(frozen=True)
+class Use:
+    """A line of the legend. `mark` stands beside each CPU's id, so that colour is never needed."""
+
+    role: Role
+    mark: str
+    label: str
+    cpus: CpuSet
+    hue: int = 0
+    """Counts the exclusive owners, for a view to pick a colour by."""
+
+
+UNMARKED = Use(Role.ONLINE, "", "online", NO_CPUS)
+
+
+@dataclass(frozen=True)
+class Block:
+    """The cores that have a socket, a NUMA node and an L3 cache in common."""
+
+    socket: int
+    node: int
+    l3: int | None
+    cores: Sequence[CpuSet]
+
+
+def legend(topology: Topology, owners: Owners | None) -> list[Use]:
+    """The uses that occur. Where two lines name a CPU, the first gives it its mark."""
+    uses = []
+    unusable = NO_CPUS
+    if owners is not None:
+        held = [(label, cpus) for label, cpus in owners.exclusive.items() if cpus]
+        uses += [
+            Use(Role.EXCLUSIVE, _letters(hue), printable(label), cpus, hue)
+            for hue, (label, cpus) in enumerate(held)
+        ]
+        uses.append(Use(Role.RESERVED, "r", "reserved", owners.reserved))
+        uses.append(Use(Role.SHARED, ".", "shared pool", owners.shared))
+        unusable = topology.online - CpuSet.union(use.cpus for use in uses) - topology.isolated
+    uses.append(Use(Role.ISOLATED, "i", "isolated", topology.isolated))
+    uses.append(Use(Role.UNUSABLE, "-", "not usable", unusable))
+    uses.append(Use(Role.OFFLINE, "x", "offline", topology.offline))
+    return [use for use in uses if use.cpus]
+
+
+def use_of_each(uses: Sequence[Use]) -> dict[int, Use]:
+    return {cpu: use for use in reversed(uses) for cpu in use.cpus}
+
+
+def blocks(topology: Topology) -> list[Block]:
+    """Ordered by socket, then node, then lowest CPU."""
+    socket_of = _id_of_each(
+        zip(topology.socket_ids or range(len(topology.sockets)), topology.sockets, strict=True)
+    )
+    l3_of = _id_of_each(zip(topology.l3_ids or range(len(topology.l3)), topology.l3, strict=True))
+    node_of = _id_of_each(topology.numa.items())
+    grouped: dict[tuple[int, int, int | None], list[CpuSet]] = defaultdict(list)
+    for core in topology.cores:
+        grouped[socket_of[core.lowest], node_of[core.lowest], l3_of.get(core.lowest)].append(core)
+    found = [Block(socket, node, l3, cores) for (socket, node, l3), cores in grouped.items()]
+    return sorted(found, key=lambda block: (block.socket, block.node))
+
+
+def summary(topology: Topology) -> str:
+    parts = [
+        counted(len(topology.online), "CPU"),
+        counted(len(topology.cores), "core"),
+        counted(len(topology.sockets), "socket"),
+        counted(len(topology.numa), "NUMA node"),
+    ]
+    if topology.l3:
+        parts.append(counted(len(topology.l3), "L3 group"))
+    if topology.memory_bytes:
+        parts.append(f"{gibibytes(topology.memory_bytes)} of memory")
+    return ", ".join(parts)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def gibibytes(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB"
+
+
+def even_rows(count: int, most_per_row: int) -> int:
+    """How many to put in a row so that the last row is not nearly empty."""
+    rows = -(-count // max(most_per_row, 1))
+    return -(-count // max(rows, 1)) or 1
+
+
+def _id_of_each(groups: Iterable[tuple[int, CpuSet]]) -> dict[int, int]:
+    return {cpu: group_id for group_id, cpus in groups for cpu in cpus}
+
+
+def _letters(position: int) -> str:
+    """A to Z, then AA, as a spreadsheet names its columns."""
+    before, last = divmod(position, len(string.ascii_uppercase))
+    return (_letters(before - 1) if before else "") + string.ascii_uppercase[last]

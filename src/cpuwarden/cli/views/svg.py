@@ -1,0 +1,163 @@
+"""The machine as a picture: sockets hold NUMA nodes, which hold L3 groups, which hold cores of threads."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from itertools import groupby
+
+from cpuwarden.cli.output import printable
+from cpuwarden.cli.views.cpu_map_model import (
+    UNMARKED,
+    Block,
+    Owners,
+    Role,
+    Use,
+    blocks,
+    gibibytes,
+    legend,
+    summary,
+    use_of_each,
+)
+from cpuwarden.cli.views.svg_layout import BOX_PADDING, FAINT_INK, INK, Figure, box, grid, label, stack
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.topology import Topology
+
+_MARGIN = 16
+_CELL_HEIGHT = 24
+_CORE_PADDING = 2
+_CPUS_AT_PAGE_WIDTH = 128
+_PAGE_WIDTH, _POSTER_WIDTH = 1000, 1760
+_MOST_OFFLINE_CELLS = 64
+_LEGEND_LINE_LENGTH = 100
+
+# Dark enough for white letters, and neighbours differ in lightness as well as hue.
+_OWNER_FILLS = ("#0b6bcb", "#c2410c", "#15803d", "#9333ea", "#0e7490", "#be185d", "#78551c", "#3730a3")
+_ROLE_FILLS = {
+    Role.RESERVED: "#fcd34d",
+    Role.SHARED: "#d6e6f5",
+    Role.ONLINE: "#d6e6f5",
+    Role.ISOLATED: "#e9ddfb",
+    Role.UNUSABLE: "url(#hatch)",
+    Role.OFFLINE: "#ffffff",
+}
+_HATCH = (
+    '<defs><pattern id="hatch" width="6" height="6" patternUnits="userSpaceOnUse" '
+    'patternTransform="rotate(45)"><rect width="6" height="6" fill="#fff"/>'
+    '<rect width="2" height="6" fill="#d1d9e0"/></pattern></defs>'
+)
+_DASHED = ' stroke="#1f2328" stroke-width="1.5" stroke-dasharray="3 2"'
+
+
+def render_svg(topology: Topology, owners: Owners | None, title: str) -> str:
+    uses = legend(topology, owners)
+    width = _PAGE_WIDTH if len(topology.online) <= _CPUS_AT_PAGE_WIDTH else _POSTER_WIDTH
+    letters = len(str(max(topology.online | topology.offline))) + max(
+        (len(use.mark) for use in uses), default=0
+    )
+    painter = _Painter(topology, use_of_each(uses), owners.load if owners else {}, max(26, 10 + 8 * letters))
+    heading = stack([label(title, size=16, bold=True), label(summary(topology), colour=FAINT_INK)], 2)
+    machine = painter.machine(width)
+    key = painter.key(uses, max(machine.width, heading.width))
+    page = stack([heading, machine, *key], 12)
+    size = (page.width + 2 * _MARGIN, page.height + 2 * _MARGIN)
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{size[0]}" height="{size[1]}" '
+        f'viewBox="0 0 {size[0]} {size[1]}" font-family="Helvetica, Arial, sans-serif">\n'
+        f"<title>{escape(printable(title))}</title>{_HATCH}\n"
+        f'<rect width="100%" height="100%" rx="8" fill="#fff"/>\n{page.at(_MARGIN, _MARGIN)}\n</svg>'
+    )
+
+
+@dataclass(frozen=True)
+class _Painter:
+    topology: Topology
+    use_of: Mapping[int, Use]
+    load: Mapping[int, float]
+    cell_width: int
+
+    def machine(self, width: int) -> Figure:
+        by_socket = groupby(blocks(self.topology), key=lambda block: block.socket)
+        sockets = [self._socket(list(group), width) for _, group in by_socket]
+        parts = [grid(sockets, 10, width)]
+        if 0 < len(self.topology.offline) <= _MOST_OFFLINE_CELLS:
+            cells = grid([self._cpu(cpu) for cpu in self.topology.offline], 4, parts[0].width)
+            parts.append(box("Offline", cells, fill="#fff", stroke="#d1d9e0"))
+        return stack(parts, 10)
+
+    def key(self, uses: Sequence[Use], width: int) -> list[Figure]:
+        entries = [self._key_entry(use) for use in uses]
+        notes = [f"NUMA node {node} has no CPUs." for node, cpus in self.topology.numa.items() if not cpus]
+        if len(self.topology.cores) < len(self.topology.online):
+            notes.insert(0, "Stacked CPUs are threads of one core.")
+        if self.topology.efficiency:
+            notes.append("Round cells are efficiency cores.")
+        if self.load:
+            notes.append("The bar under a CPU is its load.")
+        lines = textwrap.wrap(" ".join(notes), max(width // 7, 40))
+        figures = [grid(entries, 6, width)] if entries else []
+        return figures + (
+            [stack([label(line, size=11, colour=FAINT_INK) for line in lines], 0)] if lines else []
+        )
+
+    def _socket(self, members: Sequence[Block], width: int) -> Figure:
+        inner = width - 2 * BOX_PADDING
+        nodes = [
+            self._node(list(group), inner) for _, group in groupby(members, key=lambda block: block.node)
+        ]
+        return box(f"Socket {members[0].socket}", grid(nodes, 6, inner), fill="#f6f8fa", stroke="#818b98")
+
+    def _node(self, members: Sequence[Block], width: int) -> Figure:
+        inner = width - 2 * BOX_PADDING
+        node = members[0].node
+        memory = self.topology.numa_memory_bytes.get(node)
+        title = f"NUMA node {node}" + (f", {gibibytes(memory)}" if memory else "")
+        caches = grid([self._cache(block, inner) for block in members], 6, inner)
+        return box(title, caches, fill="#fff", stroke="#afb8c1")
+
+    def _cache(self, block: Block, width: int) -> Figure:
+        cores = grid([self._core(core) for core in block.cores], 3, width - 2 * BOX_PADDING)
+        return cores if block.l3 is None else box(f"L3 {block.l3}", cores, fill="#f6f8fa", stroke="#d1d9e0")
+
+    def _core(self, core: CpuSet) -> Figure:
+        threads = stack([self._cpu(cpu) for cpu in core], 2)
+        width, height = threads.width + 2 * _CORE_PADDING, threads.height + 2 * _CORE_PADDING
+        radius = self._radius(core.lowest) + _CORE_PADDING
+        frame = f'<rect width="{width}" height="{height}" rx="{radius}" fill="#fff" stroke="#afb8c1"/>'
+        return Figure(width, height, frame + threads.at(_CORE_PADDING, _CORE_PADDING))
+
+    def _cpu(self, cpu: int) -> Figure:
+        use = self.use_of.get(cpu, UNMARKED)
+        tip = f"<title>CPU {cpu}: {escape(use.label)}</title>"
+        cell = self._cell(use, str(cpu), radius=self._radius(cpu), isolated=cpu in self.topology.isolated)
+        if cpu not in self.load:
+            return Figure(self.cell_width, _CELL_HEIGHT + (5 if self.load else 0), tip + cell)
+        busy = round(self.cell_width * min(max(self.load[cpu], 0), 1))
+        bars = "".join(
+            f'<rect y="{_CELL_HEIGHT + 1}" width="{length}" height="4" fill="{colour}"/>'
+            for length, colour in ((self.cell_width, "#e6eaef"), (busy, INK))
+        )
+        return Figure(self.cell_width, _CELL_HEIGHT + 5, tip + cell + bars)
+
+    def _cell(self, use: Use, name: str, *, radius: int, isolated: bool) -> str:
+        exclusive = use.role is Role.EXCLUSIVE
+        fill = _OWNER_FILLS[use.hue % len(_OWNER_FILLS)] if exclusive else _ROLE_FILLS[use.role]
+        outline = _DASHED if isolated else ' stroke="#afb8c1"' if use.role is Role.OFFLINE else ""
+        # The shared pool is the plain case, and a dot after a number would read as a decimal point.
+        mark = "" if use.role is Role.SHARED else use.mark
+        marked = f'<tspan font-weight="bold" dx="{2 if name else 0}">{mark}</tspan>' if mark else ""
+        return (
+            f'<rect width="{self.cell_width}" height="{_CELL_HEIGHT}" rx="{radius}" fill="{fill}"{outline}/>'
+            f'<text x="{self.cell_width // 2}" y="16" font-size="12" text-anchor="middle" '
+            f'fill="{"#fff" if exclusive else INK}">{name}{marked}</text>'
+        )
+
+    def _key_entry(self, use: Use) -> Figure:
+        swatch = self._cell(use, "", radius=3, isolated=use.role is Role.ISOLATED)
+        lines = textwrap.wrap(f"{use.label}: {use.cpus}", _LEGEND_LINE_LENGTH, break_on_hyphens=False)
+        words = stack([label(line) for line in lines], 0)
+        left = self.cell_width + 6
+        return Figure(left + words.width, max(_CELL_HEIGHT, words.height + 4), swatch + words.at(left, 4))
+
+    def _radius(self, cpu: int) -> int:
+        return _CELL_HEIGHT // 2 if cpu in self.topology.efficiency else 3

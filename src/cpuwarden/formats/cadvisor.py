@@ -1,0 +1,136 @@
+"""The CPU and memory fields of cAdvisor's machine document, `/api/v2.0/machine`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import msgspec
+
+from cpuwarden.core.cpuset import MAX_CPU_ID, CpuSet
+from cpuwarden.core.errors import InputError
+from cpuwarden.core.topology import Topology
+from cpuwarden.formats.cpu_table import MAX_NODE_ID, CpuRow, Part, assemble
+
+_SAVE_AGAIN = "save cAdvisor's /api/v2.0/machine whole, or the output of `lscpu -e --all`"
+
+# A pasted document may have a shell prompt before and after it.
+_DOCUMENT_START = re.compile(r'\{\s*"')
+
+_Amount = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
+
+
+class _Cache(msgspec.Struct):
+    id: int | None = None
+    type: str = "Unified"
+    level: int = 0
+
+
+class _Core(msgspec.Struct):
+    core_id: int = 0
+    thread_ids: list[Annotated[int, msgspec.Meta(ge=0, le=MAX_CPU_ID)]] | None = None
+    uncore_caches: list[_Cache] | None = None
+    socket_id: int | None = None
+
+
+class _Node(msgspec.Struct):
+    node_id: Annotated[int, msgspec.Meta(ge=0, le=MAX_NODE_ID)]
+    memory: _Amount = 0
+    cores: list[_Core] | None = None
+    caches: list[_Cache] | None = None
+    distances: list[_Amount] | None = None
+
+
+class _Machine(msgspec.Struct):
+    num_cores: int = 0
+    num_physical_cores: int = 0
+    num_sockets: int = 0
+    memory_capacity: _Amount = 0
+    topology: list[_Node] | None = None
+
+
+def parse_machine(text: str) -> Topology:
+    start = _DOCUMENT_START.search(text)
+    try:
+        machine = msgspec.json.decode(
+            text[start.start() if start else 0 : text.rfind("}") + 1], type=_Machine
+        )
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise InputError(f"not cAdvisor's machine JSON ({error})", remedy=_SAVE_AGAIN) from error
+    if not machine.topology:
+        raise InputError("the JSON has no `topology` that lists the CPUs", remedy=_SAVE_AGAIN)
+    nodes = sorted(machine.topology, key=lambda node: node.node_id)
+    rows = [row for node in nodes for row in _rows(node)]
+    if len({row.cpu for row in rows}) < len(rows) or len({node.node_id for node in nodes}) < len(nodes):
+        raise InputError("`topology` lists a CPU or a node twice", remedy=_SAVE_AGAIN)
+    return replace(
+        assemble(rows, nodes=[node.node_id for node in nodes]),
+        distances=_distances(nodes),
+        memory_bytes=machine.memory_capacity or None,
+        numa_memory_bytes={node.node_id: node.memory for node in nodes if node.memory},
+    )
+
+
+def render_machine(topology: Topology) -> dict[str, object]:
+    machine = _Machine(
+        num_cores=len(topology.online),
+        num_physical_cores=len(topology.cores),
+        num_sockets=len(topology.sockets),
+        memory_capacity=topology.memory_bytes or 0,
+        topology=[_render_node(topology, node) for node in topology.numa],
+    )
+    document: dict[str, object] = msgspec.to_builtins(machine)
+    return document
+
+
+def _rows(node: _Node) -> Iterator[CpuRow]:
+    for position, core in enumerate(node.cores or ()):
+        # Before Kubernetes 1.19 cAdvisor had no socket ids, and its "nodes" were sockets.
+        socket = node.node_id if core.socket_id is None else core.socket_id
+        l3 = _l3(core.uncore_caches, owner="core") or _l3(node.caches, owner=node.node_id)
+        for cpu in core.thread_ids or ():
+            yield CpuRow(cpu, (node.node_id, position), Part(socket, socket), node.node_id, l3)
+
+
+def _l3(caches: Sequence[_Cache] | None, owner: int | str) -> Part | None:
+    """A node's own cache is told apart by the node, since older versions give it no id."""
+    return next((Part((owner, cache.id), cache.id) for cache in caches or () if cache.level == 3), None)
+
+
+def _distances(nodes: Sequence[_Node]) -> dict[int, dict[int, int]]:
+    ids = [node.node_id for node in nodes]
+    if any(len(node.distances or ()) != len(ids) for node in nodes):
+        return {}
+    return {node.node_id: dict(zip(ids, node.distances or (), strict=True)) for node in nodes}
+
+
+def _render_node(topology: Topology, node: int) -> _Node:
+    cpus = topology.numa[node]
+    # cAdvisor lists a cache under the node when it covers just that node, and otherwise under each core.
+    node_wide = cpus in topology.l3
+    cores = [
+        _Core(
+            core_id=core.lowest,
+            thread_ids=list(core),
+            uncore_caches=None if node_wide else _render_l3(topology, core),
+            socket_id=_id_of(core, topology.sockets, topology.socket_ids),
+        )
+        for core in topology.cores
+        if core.lowest in cpus
+    ]
+    return _Node(
+        node_id=node,
+        memory=topology.numa_memory_bytes.get(node, 0),
+        cores=cores or None,
+        caches=_render_l3(topology, cpus) if node_wide else None,
+        distances=list(topology.distances.get(node, {}).values()) or None,
+    )
+
+
+def _render_l3(topology: Topology, cpus: CpuSet) -> list[_Cache] | None:
+    return [_Cache(id=_id_of(cpus, topology.l3, topology.l3_ids), level=3)] if topology.l3 else None
+
+
+def _id_of(cpus: CpuSet, groups: Sequence[CpuSet], ids: Sequence[int]) -> int:
+    position = next(position for position, group in enumerate(groups) if cpus.lowest in group)
+    return ids[position] if ids else position

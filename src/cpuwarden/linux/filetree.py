@@ -1,0 +1,78 @@
+"""Read-only access to a machine's files, be it this host, a folder or an archive."""
+
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, Protocol
+
+MAX_FILE_BYTES: Final = 8 * 2**20
+
+_READ_SIZE = 65536
+
+
+class FileTree(Protocol):
+    """A path is absolute, as on the machine itself. Files come and go, so absence is no error."""
+
+    def read(self, path: str) -> str | None:
+        """The file's text without white space around it, or None if it cannot be read."""
+
+    def names(self, folder: str) -> list[str]:
+        """The sorted entries of a folder; none if it cannot be listed."""
+
+    def folders(self, folder: str) -> list[str]:
+        """Those of `names` that are folders."""
+
+    def exists(self, path: str) -> bool: ...
+
+
+def file_text(data: bytes) -> str:
+    # Some collectors pad sysfs files with NUL bytes.
+    return data.decode(errors="replace").strip("\0 \t\r\n")
+
+
+@dataclass(frozen=True)
+class FolderTree:
+    root: Path = Path("/")
+
+    def read(self, path: str) -> str | None:
+        try:
+            return file_text(_read_regular_file(self._locate(path)))
+        except (OSError, ValueError):
+            return None
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(self._locate(folder)))
+        except (OSError, ValueError):
+            return []
+
+    def folders(self, folder: str) -> list[str]:
+        try:
+            with os.scandir(self._locate(folder)) as entries:
+                return sorted(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
+        except (OSError, ValueError):
+            return []
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(self._locate(path))
+
+    def _locate(self, path: str) -> str:
+        # Paths can come from the tree's own files; normalising keeps `..` beneath the root.
+        return str(self.root).rstrip("/") + os.path.normpath("/" + path.lstrip("/"))
+
+
+def _read_regular_file(path: str) -> bytes:
+    # Opening a device can have effects, and opening a FIFO waits for a writer.
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise ValueError("not a regular file")
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        data = bytearray()
+        while chunk := os.read(descriptor, _READ_SIZE):
+            data += chunk
+            if len(data) > MAX_FILE_BYTES:
+                raise ValueError("too large")
+        return bytes(data)
+    finally:
+        os.close(descriptor)
