@@ -1,0 +1,90 @@
+"""The kubelet's `cpu_manager_state` file, in both of its formats."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cpuwarden.core.cpuset import NO_CPUS, CpuSet
+from cpuwarden.core.errors import InputError
+from cpuwarden.formats.documents import load_documents
+from cpuwarden.formats.fields import Fields, as_integer, as_text
+
+_FNV_OFFSET = 2166136261
+_FNV_PRIME = 16777619
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    policy: str
+    shared: CpuSet
+    entries: Mapping[str, Mapping[str, CpuSet]]
+    """By pod UID, then container name. The old format knows neither, so its container id stands for both."""
+    checksum_ok: bool
+    """Whether the kubelet would believe the file. It does not verify a checksum that is 0 or missing."""
+    by_container_id: bool = False
+
+
+def parse_checkpoint(text: str, source: str) -> Checkpoint:
+    documents = load_documents(text, source)
+    if len(documents) != 1 or not isinstance(documents[0], dict) or "policyName" not in documents[0]:
+        raise InputError(
+            "this is not a CPU manager state: it must be one JSON object with a policyName",
+            remedy="give a copy of /var/lib/kubelet/cpu_manager_state",
+            source=source,
+        )
+    try:
+        return _checkpoint(Fields(documents[0]))
+    except InputError as error:
+        raise error.located(source) from error
+
+
+def render_checkpoint(policy: str, shared: CpuSet, entries: Mapping[str, Mapping[str, CpuSet]]) -> str:
+    """Byte for byte what the kubelet writes. Under the `none` policy, pass an empty `shared`."""
+    written: dict[str, dict[str, str]] = {}
+    for uid, containers in sorted(entries.items()):
+        if held := {name: str(cpus) for name, cpus in sorted(containers.items()) if cpus}:
+            written[uid] = held
+    document: dict[str, object] = {"policyName": str(policy), "defaultCpuSet": str(shared)}
+    if written:
+        document["entries"] = written
+    document["checksum"] = _checksum(policy, str(shared), written, by_container_id=False)
+    return json.dumps(document, separators=(",", ":"))
+
+
+def _checkpoint(state: Fields) -> Checkpoint:
+    policy, listed = state.text("policyName"), state.child("entries")
+    by_container_id = any(isinstance(entry, str) for entry in listed.values.values())
+    entries: dict[str, Mapping[str, CpuSet]] = {}
+    for key in listed.values:
+        containers = Fields({key: listed.values[key]}, listed.path) if by_container_id else listed.child(key)
+        entries[key] = {name: _cpus(containers, name) for name in containers.values}
+    # With no entries, only the checksum tells the two formats apart.
+    formats = [by_container_id] if entries else [False, True]
+    sums = [
+        _checksum(policy, state.text("defaultCpuSet"), listed.values, by_container_id=old) for old in formats
+    ]
+    checksum_ok = state.get("checksum", as_integer) in (None, 0, *sums)
+    return Checkpoint(policy, _cpus(state, "defaultCpuSet"), entries, checksum_ok, by_container_id)
+
+
+def _cpus(fields: Fields, key: str) -> CpuSet:
+    return fields.get(key, lambda value: CpuSet.parse(as_text(value))) or NO_CPUS
+
+
+def _checksum(policy: str, shared: str, entries: Mapping[str, object], *, by_container_id: bool) -> int:
+    """32-bit FNV-1a, not of the JSON but of the Go struct as the kubelet prints it."""
+    go_type = "map[string]string" if by_container_id else "map[string]map[string]string"
+    printed = (
+        f"(*state.CPUManagerCheckpoint){{PolicyName:(string){policy} DefaultCPUSet:(string){shared} "
+        f"Entries:({go_type}){_as_go_prints(entries)} Checksum:(checksum.Checksum)0}}"
+    )
+    checksum = _FNV_OFFSET
+    for byte in printed.encode(errors="replace"):
+        checksum = (checksum ^ byte) * _FNV_PRIME & 0xFFFFFFFF
+    return checksum
+
+
+def _as_go_prints(value: object) -> str:
+    if not isinstance(value, Mapping):
+        return str(value)
+    return "map[" + " ".join(f"{key}:{_as_go_prints(value[key])}" for key in sorted(value)) + "]"

@@ -1,0 +1,139 @@
+"""Files to text, and YAML or JSON text to plain values."""
+
+import codecs
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+from cpuwarden.core.errors import InputError
+from cpuwarden.formats.limits import MAX_FILE_BYTES, MAX_FOLDER_FILES, MAX_NESTING, MAX_VALUES
+from cpuwarden.formats.yaml_reader import load_yaml, too_deep, too_many_values
+
+STANDARD_INPUT = "-"
+
+_BLANKS = re.compile(r"\s*")
+_STARTS_AS_JSON = re.compile(r'\s*\{\s*"')
+
+
+def source_name(path: Path | str) -> str:
+    return "standard input" if str(path) == STANDARD_INPUT else str(path)
+
+
+def read_input(path: Path | str) -> str:
+    """The text of a file, or of standard input for `-`."""
+    source = source_name(path)
+    try:
+        if str(path) == STANDARD_INPUT:
+            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+        else:
+            with open(path, "rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise unreadable(source, error) from error
+    except ValueError as error:
+        raise InputError("this is not a path", remedy="remove its NUL character", source=source) from error
+    return decode_text(data, source)
+
+
+def list_folder(folder: Path, *, recursive: bool = False) -> list[Path]:
+    """The files in a folder, by name. Hidden ones, such as an editor's or a ConfigMap's, are left out."""
+
+    def refuse(error: OSError) -> None:
+        raise unreadable(error.filename, error) from error
+
+    files: list[Path] = []
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if recursive and not name.startswith(".")]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+        if len(files) > MAX_FOLDER_FILES:
+            problem = f"holds more than {MAX_FOLDER_FILES:,} files"
+            raise InputError(problem, remedy="check the path", source=str(folder))
+    return sorted(filter(os.path.isfile, files))
+
+
+def unreadable(source: str, error: OSError) -> InputError:
+    remedy = "run as a user who may read it" if isinstance(error, PermissionError) else "check the path"
+    return InputError(f"cannot be read: {error.strerror or error}", remedy=remedy, source=source)
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """UTF-8, or the UTF-16 that PowerShell's `>` writes, with line ends made plain."""
+    if len(data) > MAX_FILE_BYTES:
+        problem = f"is larger than {MAX_FILE_BYTES // 2**20} MiB"
+        raise InputError(problem, remedy="split it into smaller files", source=source)
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    remedy = "save it as UTF-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            "this is not UTF-8 text", remedy=remedy, source=source, place=f"line {line}"
+        ) from error
+    if "\0" in text:
+        raise InputError("holds NUL bytes, so it is not UTF-8 text", remedy=remedy, source=source)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def load_documents(text: str, source: str) -> list[object]:
+    """The documents of a YAML stream, or of JSON objects one after another. Empty ones are left out."""
+    try:
+        documents = _load_json_or_yaml(text) if _STARTS_AS_JSON.match(text) else load_yaml(text)
+        _check_nesting(documents)
+    except InputError as error:
+        raise error.located(source) from error
+    return [document for document in documents if document is not None]
+
+
+def _load_json_or_yaml(text: str) -> list[object]:
+    try:
+        return _load_json_stream(text)
+    except json.JSONDecodeError as error:
+        # YAML's flow style starts like JSON. If that fails too, JSON is what the writer meant.
+        try:
+            return load_yaml(text)
+        except InputError:
+            cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+            raise InputError(
+                "the JSON ends too early" if cut_off else f"this is not valid JSON: {error.msg.lower()}",
+                remedy="save the whole document" if cut_off else "correct the syntax there",
+                place=f"line {error.lineno}, column {error.colno}",
+            ) from error
+
+
+def _load_json_stream(text: str) -> list[object]:
+    # An upper bound that is known before any memory is spent.
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise too_many_values()
+    decoder = json.JSONDecoder()
+    documents: list[object] = []
+    position = 0
+    while (blanks := _BLANKS.match(text, position)) and blanks.end() < len(text):
+        try:
+            document, position = decoder.raw_decode(text, blanks.end())
+        except RecursionError:
+            raise too_deep() from None
+        except json.JSONDecodeError:
+            raise
+        except ValueError as error:
+            raise InputError("a number has thousands of digits", remedy="put it in quotes") from error
+        documents.append(document)
+    return documents
+
+
+def _check_nesting(documents: list[object]) -> None:
+    """Level by level, since aliases can nest values far deeper than the text that holds them."""
+    level = documents
+    for _ in range(MAX_NESTING + 1):
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, dict):
+                below.extend(value.values())
+            elif isinstance(value, list):
+                below.extend(value)
+        if not below:
+            return
+        level = below
+    raise too_deep()

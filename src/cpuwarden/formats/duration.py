@@ -1,0 +1,35 @@
+"""Durations as Go writes them, such as `100ms` and `1m30s`."""
+
+import re
+from fractions import Fraction
+
+from cpuwarden.core.errors import InputError
+from cpuwarden.formats.fields import shown
+from cpuwarden.formats.limits import MAX_NUMBER_LENGTH
+
+_NANOSECONDS = {
+    "ns": 1,
+    "us": 10**3,
+    "\N{MICRO SIGN}s": 10**3,
+    "\N{GREEK SMALL LETTER MU}s": 10**3,
+    "ms": 10**6,
+    "s": 10**9,
+    "m": 60 * 10**9,
+    "h": 3600 * 10**9,
+}
+_TERM = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_NANOSECONDS)})")
+
+
+def parse_seconds(value: object) -> Fraction:
+    text = str(value).removeprefix("+") if isinstance(value, str | int) else ""
+    if text == "0":
+        return Fraction(0)
+    if not 0 < len(text) <= MAX_NUMBER_LENGTH or _TERM.sub("", text):
+        raise InputError(
+            f"{shown(value)} is not a duration",
+            remedy="write a positive number and a unit, such as 10s or 100ms",
+        )
+    nanoseconds = sum(Fraction(number) * _NANOSECONDS[unit] for number, unit in _TERM.findall(text))
+    if nanoseconds >= 2**63:
+        raise InputError(f"{text} is too long", remedy="write less than 292 years")
+    return Fraction(nanoseconds) / 10**9

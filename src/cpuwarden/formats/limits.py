@@ -1,0 +1,15 @@
+"""How much input the readers take. Each limit is far above real use, and far below what exhausts memory."""
+
+from typing import Final
+
+MAX_FILE_BYTES: Final = 64 * 2**20
+MAX_FLAG_FILE_BYTES: Final = 2**18
+MAX_NESTING: Final = 100
+MAX_VALUES: Final = 2_000_000
+"""Per file, with every YAML alias counted at its expanded size."""
+MAX_FOLDER_FILES: Final = 10_000
+MAX_REPLICAS: Final = 10_000
+MAX_STEPS: Final = 100_000
+MAX_CONTAINERS: Final = 1_000
+MAX_NUMBER_LENGTH: Final = 64
+MAX_EXPONENT: Final = 100

@@ -1,0 +1,135 @@
+"""One Pod object, defaulted and checked as the API server would."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from types import MappingProxyType
+
+from cpuwarden.core.errors import InputError
+from cpuwarden.core.pods import SYSTEM_CRITICAL_PRIORITY, Container, Pod, Role
+from cpuwarden.formats.fields import Fields, as_integer, shown
+from cpuwarden.formats.limits import MAX_CONTAINERS
+from cpuwarden.formats.resources import read_amount, read_container_resources, read_pod_resources
+
+SYSTEM_PRIORITY_CLASSES: Mapping[str, int] = MappingProxyType(
+    {
+        "system-cluster-critical": SYSTEM_CRITICAL_PRIORITY,
+        "system-node-critical": SYSTEM_CRITICAL_PRIORITY + 1000,
+    }
+)
+GENERATED_SUFFIX_ROOM = 58
+"""The API server cuts a `generateName` to this length."""
+
+_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_DNS_LABEL = re.compile(rf"(?=.{{1,63}}$){_LABEL}")
+_DNS_SUBDOMAIN = re.compile(rf"(?=.{{1,253}}$){_LABEL}(?:\.{_LABEL})*")
+# A UID becomes part of cgroup and file names.
+_UID = re.compile(r"[A-Za-z0-9][-A-Za-z0-9]{0,127}")
+_NAME_RULE = "use lower-case letters, digits and '-', with a letter or digit at each end"
+
+
+def pod_from_object(
+    obj: Mapping[str, object],
+    source: str,
+    *,
+    static: bool = False,
+    priority_classes: Mapping[str, int] = SYSTEM_PRIORITY_CLASSES,
+) -> Pod:
+    """A pod with no UID gets one that follows from its name. The class named "" is the default priority."""
+    try:
+        document = Fields.of(obj)
+        if (kind := document.text("kind")) not in ("", "Pod"):
+            raise document.error("kind", f"expected a Pod, found {shown(kind)}", "give a Pod manifest")
+        return read_pod(document.child("metadata"), document.child("spec"), static, priority_classes)
+    except InputError as error:
+        raise error.located(source) from error
+
+
+def read_pod(metadata: Fields, spec: Fields, static: bool, priority_classes: Mapping[str, int]) -> Pod:
+    namespace, name = read_names(metadata)
+    annotations = read_annotations(metadata)
+    pod = Pod(
+        uid=read_uid(metadata, "uid") or derived_uid(namespace, name),
+        namespace=namespace,
+        name=name,
+        containers=_containers(spec),
+        priority=_priority(spec, priority_classes),
+        static=static or annotations.get("kubernetes.io/config.source") in ("file", "http"),
+        annotations=annotations,
+    )
+    return replace(
+        pod,
+        overhead=read_amount(spec.child("overhead")),
+        pod_resources=read_pod_resources(spec.child("resources"), pod),
+    )
+
+
+def read_names(metadata: Fields) -> tuple[str, str]:
+    """The namespace and the name. `generateName` gets a fixed suffix, so that answers repeat."""
+    name, prefix = metadata.text("name"), metadata.text("generateName")
+    if prefix and not name:
+        name = prefix[:GENERATED_SUFFIX_ROOM] + "0"
+    namespace = metadata.text("namespace") or "default"
+    _check_name(metadata, "name", name, _DNS_SUBDOMAIN, 253)
+    _check_name(metadata, "namespace", namespace, _DNS_LABEL, 63)
+    return namespace, name
+
+
+def read_annotations(metadata: Fields) -> dict[str, str]:
+    annotations = metadata.child("annotations")
+    return {key: annotations.text(key) for key in annotations.values}
+
+
+def read_uid(fields: Fields, key: str) -> str:
+    uid = fields.text(key)
+    if uid and not _UID.fullmatch(uid):
+        raise fields.error(key, f"{shown(uid)} is not a UID", "remove it, or use letters, digits and '-'")
+    return uid
+
+
+def derived_uid(namespace: str, name: str) -> str:
+    digits = hashlib.sha256(f"{namespace}/{name}".encode()).hexdigest()
+    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:32]))
+
+
+def _check_name(fields: Fields, key: str, name: str, pattern: re.Pattern[str], longest: int) -> None:
+    if not name:
+        raise fields.error(key, "a name is required", "add one, and check its indentation")
+    if not pattern.fullmatch(name):
+        raise fields.error(key, f"{shown(name)} is not a valid name", f"{_NAME_RULE}, {longest} at most")
+
+
+def _containers(spec: Fields) -> tuple[Container, ...]:
+    listed = [(entry, _init_role(entry)) for entry in spec.children("initContainers")]
+    apps = spec.children("containers")
+    if not apps:
+        raise spec.error("containers", "a pod needs a container", "add one, and check its indentation")
+    listed += [(entry, Role.APP) for entry in apps]
+    if len(listed) > MAX_CONTAINERS:
+        raise spec.error("containers", f"there are more than {MAX_CONTAINERS:,} containers", "split the pod")
+    containers: dict[str, Container] = {}
+    for entry, role in listed:
+        name = entry.text("name")
+        _check_name(entry, "name", name, _DNS_LABEL, 63)
+        if name in containers:
+            raise entry.error("name", f"two containers are named {name}", "rename one")
+        containers[name] = Container(name, read_container_resources(entry.child("resources")), role)
+    return tuple(containers.values())
+
+
+def _init_role(container: Fields) -> Role:
+    policy = container.text("restartPolicy")
+    if policy not in ("", "Always", "OnFailure", "Never"):
+        problem = f"{shown(policy)} is not a restart policy"
+        raise container.error("restartPolicy", problem, "write Always for a sidecar, or leave it out")
+    return Role.SIDECAR if policy == "Always" else Role.INIT
+
+
+def _priority(spec: Fields, classes: Mapping[str, int]) -> int:
+    priority = spec.get("priority", as_integer)
+    if priority is None:
+        return classes.get(spec.text("priorityClassName"), 0)
+    if not -(2**31) <= priority < 2**31:
+        raise spec.error("priority", f"{shown(priority)} is out of range", "name a priorityClassName instead")
+    return priority
