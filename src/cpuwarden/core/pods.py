@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 
 SYSTEM_CRITICAL_PRIORITY = 2_000_000_000
+ANNOTATION_PREFIX = "cpuwarden/"
 
 
 class Qos(StrEnum):
@@ -29,6 +30,9 @@ class Amount:
 
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(self.millicpu + other.millicpu, self.memory_bytes + other.memory_bytes)
+
+    def __sub__(self, other: "Amount") -> "Amount":
+        return Amount(self.millicpu - other.millicpu, self.memory_bytes - other.memory_bytes)
 
     def at_least(self, other: "Amount") -> "Amount":
         return Amount(max(self.millicpu, other.millicpu), max(self.memory_bytes, other.memory_bytes))
@@ -84,6 +88,11 @@ class Pod:
         if self.priority is None:
             return self.static or self.namespace == "kube-system"
         return self.priority >= SYSTEM_CRITICAL_PRIORITY
+
+    @cached_property
+    def choices(self) -> Mapping[str, str]:
+        """The annotations that are addressed to cpuwarden."""
+        return {key: value for key, value in self.annotations.items() if key.startswith(ANNOTATION_PREFIX)}
 
     @cached_property
     def qos(self) -> Qos:

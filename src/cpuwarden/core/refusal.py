@@ -25,6 +25,8 @@ class Refusal:
     container: str | None = None
     requested: int | None = None
     available: int | None = None
+    warning: str = ""
+    """Set where the stock kubelet is being predicted, and would do harm instead of refusing."""
 
     @property
     def message(self) -> str:

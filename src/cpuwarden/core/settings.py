@@ -72,6 +72,9 @@ class Settings:
     isolate_host: bool = False
     isolate_irqs: bool = False
 
+    given: bool = field(default=False, compare=False)
+    """Whether a file or flag gave any of these, so that a missing reservation deserves a warning."""
+
     # Only a stock kubelet heeds these two.
     max_numa_nodes: int = 8
     feature_gates: Mapping[str, bool] = field(default_factory=dict)

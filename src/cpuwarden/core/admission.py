@@ -1,0 +1,121 @@
+"""Letting a pod onto a node."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from cpuwarden.core import capacity, shortages
+from cpuwarden.core.annotations import idle_annotations
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.ledger import Ledger, Tenant
+from cpuwarden.core.placement import PodPlacer
+from cpuwarden.core.pods import Pod
+from cpuwarden.core.refusal import Reason, Refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    ledger: Ledger
+    granted: Mapping[str, CpuSet]
+    preempted: tuple[Pod, ...] = ()
+    """In the order of eviction. They are already gone from the ledger."""
+    warnings: tuple[str, ...] = ()
+
+
+def admit(ledger: Ledger, pod: Pod) -> Admission | Refusal:
+    """A node's own admission: CPUs first, then capacity, with preemption for a critical pod."""
+    ledger = ledger.without(pod.uid)
+    tenant = _grant(ledger, Tenant(pod))
+    if isinstance(tenant, Refusal):
+        return tenant
+    victims: list[Pod] = []
+    if tenant.shortfalls and pod.critical and (victims := _victims_for_cpus(ledger, tenant)):
+        ledger = _evict(ledger, victims)
+        tenant = _grant_to_critical(ledger, pod)
+
+    if missing := capacity.deficit(ledger, pod):
+        refusal = capacity.over_capacity(ledger, pod, missing)
+        if not capacity.is_critical(ledger, pod):
+            return refusal
+        more = capacity.choose_victims(capacity.preemptible(ledger, pod), missing)
+        if more is None:
+            problem = f"{refusal.problem}, and preempting all lower-priority pods would not be enough"
+            return replace(refusal, reason=Reason.UNEXPECTED, problem=problem)
+        ledger = _evict(ledger, more)
+        victims += more
+
+    after = ledger.with_tenant(tenant)
+    if not after.shared:
+        refusal = shortages.pool_too_small(ledger.pools, len(tenant.held), None, left=0)
+        return replace(refusal, warning="the kubelet would admit this pod and leave the shared pool empty")
+    warnings = () if ledger.pools.like_kubelet else tuple(idle_annotations(pod))
+    return Admission(after, tenant.grants, tuple(victims), warnings)
+
+
+def place(ledger: Ledger, pod: Pod) -> Ledger | Refusal:
+    """Grant what is missing to a pod that someone else has admitted.
+
+    What the pod holds stays as it is, whatever it now asks for: changing that is `refit`'s job.
+    """
+    known = ledger.tenants.get(pod.uid)
+    tenant = _grant(ledger, replace(known, pod=pod) if known else Tenant(pod))
+    if isinstance(tenant, Refusal):
+        return tenant
+    return ledger if tenant == known else ledger.with_tenant(tenant)
+
+
+def check(ledger: Ledger, pod: Pod) -> Refusal | None:
+    """The verdict of `place`."""
+    outcome = _grant(ledger, Tenant(pod))
+    return outcome if isinstance(outcome, Refusal) else None
+
+
+def _grant(ledger: Ledger, tenant: Tenant) -> Tenant | Refusal:
+    pools, pod = ledger.pools, tenant.pod
+    placer = PodPlacer(pools, tenant, others=ledger.exclusive.mask & ~tenant.held.mask)
+    placer.masks = {name: cpus.mask for name, cpus in tenant.grants.items()}
+    shortfalls = dict(tenant.shortfalls)
+    for container in placer.containers:
+        name, wish = container.name, placer.wishes[container.name]
+        if name in tenant.grants or name in tenant.lost:
+            continue
+        outcome = wish.fault or (placer.choose(container) if wish.count else 0)
+        if not isinstance(outcome, Refusal):
+            placer.masks[name] = outcome
+            shortfalls.pop(name, None)
+        elif name in shortfalls or wish.shared_when_full or (pod.critical and not pools.like_kubelet):
+            # One that already has a shortfall was found running, and a restart must not end it.
+            shortfalls[name] = outcome
+        else:
+            return outcome
+    return Tenant(pod, placer.grants, tenant.finished, shortfalls, tenant.lost)
+
+
+def _grant_to_critical(ledger: Ledger, pod: Pod) -> Tenant:
+    tenant = _grant(ledger, Tenant(pod))
+    assert isinstance(tenant, Tenant), "a critical pod runs shared instead of being refused"
+    return tenant
+
+
+def _victims_for_cpus(ledger: Ledger, short: Tenant) -> list[Pod]:
+    """Pods whose CPUs would end the shortfall, none of them needlessly; none at all if nothing would."""
+    holders = [pod for pod in capacity.preemptible(ledger, short.pod) if ledger.tenants[pod.uid].grants]
+
+    def suffices(victims: Iterable[Pod]) -> bool:
+        return not _grant_to_critical(_evict(ledger, victims), short.pod).shortfalls
+
+    if not suffices(holders):
+        return []
+    # Spare the most important first, then the largest, then the oldest.
+    holders.sort(key=lambda pod: (-(pod.priority or 0), -len(ledger.tenants[pod.uid].held)))
+    victims = holders
+    for spared in holders:
+        rest = [pod for pod in victims if pod is not spared]
+        if suffices(rest):
+            victims = rest
+    return victims[::-1]
+
+
+def _evict(ledger: Ledger, victims: Iterable[Pod]) -> Ledger:
+    for victim in victims:
+        ledger = ledger.without(victim.uid)
+    return ledger

@@ -1,0 +1,108 @@
+"""Admission by pod count, CPU and memory, and the choice of victims when a critical pod does not fit."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from cpuwarden.core.ledger import Ledger
+from cpuwarden.core.pods import Pod, Qos
+from cpuwarden.core.refusal import Reason, Refusal
+
+Deficit = Mapping[Reason, int]
+"""How much is missing of each resource that is short, in the order in which the kubelet reports them."""
+
+_MIB = 2**20
+_CHEAPEST_FIRST = (Qos.BEST_EFFORT, Qos.BURSTABLE, Qos.GUARANTEED)
+
+
+def deficit(ledger: Ledger, pod: Pod) -> Deficit:
+    pools, asked, used = ledger.pools, pod.requests, ledger.requested
+    missing = {}
+    if (pods := len(ledger.tenants) + 1 - pools.settings.max_pods) > 0:
+        missing[Reason.OUT_OF_PODS] = pods
+    if asked.millicpu and (millicpu := used.millicpu + asked.millicpu - pools.allocatable.millicpu) > 0:
+        missing[Reason.OUT_OF_CPU] = millicpu
+    memory = used.memory_bytes + asked.memory_bytes - pools.allocatable.memory_bytes
+    if asked.memory_bytes and memory > 0 and pools.topology.memory_bytes is not None:
+        missing[Reason.OUT_OF_MEMORY] = memory
+    return missing
+
+
+def over_capacity(ledger: Ledger, pod: Pod, missing: Deficit) -> Refusal:
+    pools, reason = ledger.pools, next(iter(missing))
+    asked = _use(pod, reason)
+    left = max(asked - missing[reason], 0)
+    if reason is Reason.OUT_OF_PODS:
+        problem = f"the node already has {len(ledger.tenants)} pods and maxPods is {pools.settings.max_pods}"
+        return Refusal(reason, problem, "wait for a pod to end, or raise maxPods", None, asked, left)
+    if reason is Reason.OUT_OF_CPU:
+        total = pools.allocatable.millicpu
+        problem = f"the pod requests {asked}m of CPU and {left}m of the allocatable {total}m is left"
+    else:
+        total = pools.allocatable.memory_bytes
+        problem = (
+            f"the pod requests {-(-asked // _MIB)}Mi of memory "
+            f"and {left // _MIB}Mi of the allocatable {total // _MIB}Mi is left"
+        )
+    remedy = (
+        "request less, or wait for a pod to end" if asked <= total else "request less, or use a larger node"
+    )
+    return Refusal(reason, problem, remedy, None, asked, left)
+
+
+def is_critical(ledger: Ledger, pod: Pod) -> bool:
+    """To the kubelet every static pod is critical."""
+    return pod.critical or (ledger.pools.like_kubelet and pod.static)
+
+
+def preemptible(ledger: Ledger, pod: Pod) -> list[Pod]:
+    """The tenants that a critical pod may displace."""
+    others = (tenant.pod for tenant in ledger.tenants.values())
+    return [other for other in others if not is_critical(ledger, other) or _outranks(pod, other)]
+
+
+def choose_victims(candidates: Sequence[Pod], missing: Deficit) -> list[Pod] | None:
+    """A QoS class loses pods only for what all the cheaper classes could not make up."""
+    if _after(missing, candidates):
+        return None
+    classes = [[pod for pod in candidates if pod.qos is qos] for qos in _CHEAPEST_FIRST]
+    victims: list[Pod] = []
+    while classes:
+        dearest = classes.pop()
+        cheaper = [pod for members in classes for pod in members]
+        victims = _best_fitting(dearest, _after(missing, cheaper + victims)) + victims
+    return victims
+
+
+def _outranks(pod: Pod, other: Pod) -> bool:
+    # No API server fills in the priority of a static pod, and one that is not set compares with nothing.
+    if pod.priority is None or other.priority is None or (other.static and not other.priority):
+        return False
+    return pod.priority > other.priority
+
+
+def _use(pod: Pod, resource: Reason) -> int:
+    if resource is Reason.OUT_OF_PODS:
+        return 1
+    return pod.requests.millicpu if resource is Reason.OUT_OF_CPU else pod.requests.memory_bytes
+
+
+def _after(missing: Deficit, evicted: Iterable[Pod]) -> Deficit:
+    evicted = list(evicted)
+    rest = {kind: amount - sum(_use(pod, kind) for pod in evicted) for kind, amount in missing.items()}
+    return {kind: amount for kind, amount in rest.items() if amount > 0}
+
+
+def _best_fitting(candidates: Sequence[Pod], missing: Deficit) -> list[Pod]:
+    """Each victim is the pod that leaves least missing; among equals the smallest, then the newest."""
+    remaining = list(reversed(candidates))
+    victims = []
+
+    def cost(pod: Pod) -> tuple[float, int, int]:
+        unmet = sum((amount / missing[kind]) ** 2 for kind, amount in _after(missing, [pod]).items())
+        return unmet, pod.requests.memory_bytes, pod.requests.millicpu
+
+    while missing:
+        victim = min(remaining, key=cost)
+        remaining.remove(victim)
+        victims.append(victim)
+        missing = _after(missing, [victim])
+    return victims

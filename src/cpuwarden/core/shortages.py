@@ -1,0 +1,69 @@
+"""The refusals for too few CPUs, each with its numbers and what would help."""
+
+from cpuwarden.core.annotations import Isolated
+from cpuwarden.core.layout import Layout
+from cpuwarden.core.packing import core_totals
+from cpuwarden.core.pools import Pools
+from cpuwarden.core.refusal import Reason, Refusal
+from cpuwarden.core.wishes import Wish
+
+
+def cpus(count: int, kind: str = "") -> str:
+    return f"{count} {kind}CPU{'' if count == 1 else 's'}"
+
+
+def too_few(pools: Pools, wish: Wish, container: str, tier: int, available: int) -> Refusal:
+    kind = "isolated " if wish.isolated is Isolated.REQUIRE else ""
+    if wish.kind and pools.topology.efficiency:
+        kind += f"{wish.kind} "
+    problem = (
+        f"container {container} needs {cpus(wish.count, kind or 'exclusive ')} and {available} can be had"
+    )
+    if wish.count <= tier.bit_count():
+        remedy = _wait_or_ask(available)
+    elif tier:
+        remedy = (
+            f"this node can never grant more than {tier.bit_count()}, so ask for less or use a larger one"
+        )
+    elif wish.isolated is Isolated.REQUIRE:
+        remedy = "boot the node with isolcpus, or set cpuwarden/isolated to prefer"
+    else:
+        remedy = "this node has none to grant, so reserve fewer or use a larger one"
+    return Refusal(Reason.UNEXPECTED, problem, remedy, container, wish.count, available)
+
+
+def not_whole_cores(layout: Layout, count: int, container: str) -> Refusal:
+    below = count - count % layout.threads
+    remedy = f"ask for {f'{below} or ' if below else ''}{below + layout.threads}"
+    problem = f"{cpus(count)} is not whole cores of {layout.threads} threads"
+    return Refusal(Reason.SMT_ALIGNMENT, problem, remedy, container, count)
+
+
+def too_few_cores(
+    layout: Layout, count: int, container: str, free: int, *, after_init: bool = False
+) -> Refusal:
+    idle = [core for core in layout.cores if core & free == core]
+    available = sum(core.bit_count() for core in idle)
+    problem = f"container {container} needs {cpus(count)} in whole cores and the free cores have {available}"
+    remedy = _wait_or_ask(available)
+    if available > count:
+        totals = core_totals(idle)
+        below = (totals & (1 << count) - 1).bit_length() - 1
+        above = next(total for total in range(count + 1, available + 1) if totals >> total & 1)
+        problem = f"no free whole cores add up to {cpus(count)} for container {container}"
+        remedy = f"ask for {f'{below} or ' if below else ''}{above}"
+    elif after_init:
+        problem += ", not counting those of the pod's init containers"
+        remedy = "give the init containers fewer CPUs, or wait for a pod to end"
+    return Refusal(Reason.SMT_ALIGNMENT, problem, remedy, container, count, available)
+
+
+def pool_too_small(pools: Pools, count: int, container: str | None, left: int) -> Refusal:
+    available = max(count + left - pools.min_shared, 0)
+    outcome = f"with {cpus(left)}, below minSharedCPUs ({pools.min_shared})" if left > 0 else "empty"
+    problem = f"granting {cpus(count)} would leave the shared pool {outcome}"
+    return Refusal(Reason.UNEXPECTED, problem, _wait_or_ask(available), container, count, available)
+
+
+def _wait_or_ask(available: int) -> str:
+    return f"ask for at most {available}, or wait for a pod to end" if available else "wait for a pod to end"
