@@ -85,6 +85,9 @@ class Manager(Protocol):
 
     def remove_container(self, instance_id: str) -> None: ...
 
+    def allowed_cpus(self, pod_uid: str, name: str) -> CpuSet:
+        """What a container may run on now; empty if the pod is unknown."""
+
     def lifts_quota(self, pod_uid: str, name: str) -> bool:
         """Whether a container must stay without a CFS quota when its resources change."""
 
