@@ -1,0 +1,166 @@
+"""Asks a runtime about its sandboxes and containers. It never changes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from cpuwarden.runtimes.contract import Phase
+from cpuwarden.runtimes.kubelet.grpc_client import GrpcClient, RejectedError
+from cpuwarden.runtimes.kubelet.proto import cri_pb2
+from cpuwarden.runtimes.kubelet.records import (
+    CgroupValues,
+    ContainerRecord,
+    SandboxRecord,
+    cgroup_path,
+    kept_annotations,
+)
+
+_TIMEOUT_S = 5.0
+
+# A container in an unknown state may well be running, so it keeps its CPUs.
+_PHASES = {cri_pb2.CONTAINER_CREATED: Phase.CREATED, cri_pb2.CONTAINER_EXITED: Phase.EXITED}
+
+
+class ListedContainer(NamedTuple):
+    id: str
+    sandbox_id: str
+    name: str
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Oldest first."""
+
+    sandboxes: dict[str, bool]
+    """Whether each is ready, by id."""
+    containers: list[ListedContainer]
+    """The latest instance of each name in each sandbox."""
+
+
+# CRI itself names no cgroup. containerd and CRI-O put the OCI spec in a status's verbose `info`.
+class _Cpu(msgspec.Struct, frozen=True):
+    shares: int = 0
+    quota: int = 0
+    period: int = 0
+
+
+class _Memory(msgspec.Struct, frozen=True):
+    limit: int = 0
+
+
+class _OciResources(msgspec.Struct, frozen=True):
+    cpu: _Cpu = _Cpu()
+    memory: _Memory = _Memory()
+
+
+class _OciLinux(msgspec.Struct, frozen=True, rename="camel"):
+    cgroups_path: str = ""
+    resources: _OciResources = _OciResources()
+
+
+class _OciSpec(msgspec.Struct, frozen=True):
+    linux: _OciLinux = _OciLinux()
+    annotations: dict[str, str] = {}
+
+
+class _CriResources(msgspec.Struct, frozen=True):
+    cpu_shares: int = 0
+
+
+class _CriLinux(msgspec.Struct, frozen=True):
+    cgroup_parent: str = ""
+    resources: _CriResources = _CriResources()
+
+
+class _CriConfig(msgspec.Struct, frozen=True):
+    linux: _CriLinux = _CriLinux()
+
+
+class _Info(msgspec.Struct, frozen=True, rename="camel"):
+    pid: int = 0
+    runtime_spec: _OciSpec | None = None
+    config: _CriConfig | None = None
+    """Only from containerd."""
+
+
+class CriClient:
+    """Calls raise `UnreachableError`."""
+
+    def __init__(self, find_socket: Callable[[], Path]) -> None:
+        self.grpc = GrpcClient(find_socket, "runtime.v1.RuntimeService")
+
+    async def list(self) -> Listing:
+        # Containers first: the sandbox of each is then in the listing too.
+        containers = await self.grpc.call(
+            "ListContainers", cri_pb2.ListContainersRequest(), cri_pb2.ListContainersResponse, _TIMEOUT_S
+        )
+        sandboxes = await self.grpc.call(
+            "ListPodSandbox", cri_pb2.ListPodSandboxRequest(), cri_pb2.ListPodSandboxResponse, _TIMEOUT_S
+        )
+        latest = {}
+        for item in sorted(containers.containers, key=lambda item: item.created_at):
+            phase = _PHASES.get(item.state, Phase.RUNNING)
+            listed = ListedContainer(item.id, item.pod_sandbox_id, item.metadata.name, phase)
+            latest[listed.sandbox_id, listed.name] = listed
+        in_order = sorted(sandboxes.items, key=lambda item: item.created_at)
+        ready = {item.id: item.state == cri_pb2.SANDBOX_READY for item in in_order}
+        return Listing(ready, list(latest.values()))
+
+    async def sandbox(self, sandbox_id: str) -> SandboxRecord | None:
+        """None if it has gone since it was listed."""
+        request = cri_pb2.PodSandboxStatusRequest(pod_sandbox_id=sandbox_id, verbose=True)
+        try:
+            reply = await self.grpc.call(
+                "PodSandboxStatus", request, cri_pb2.PodSandboxStatusResponse, _TIMEOUT_S
+            )
+        except RejectedError:
+            return None
+        info = _decode_info(reply.info.get("info", ""))
+        linux = (info.config or _CriConfig()).linux
+        annotations = (info.runtime_spec or _OciSpec()).annotations
+        parent = linux.cgroup_parent or annotations.get("io.kubernetes.cri-o.CgroupParent", "")
+        metadata = reply.status.metadata
+        return SandboxRecord(
+            sandbox_id,
+            metadata.uid,
+            metadata.namespace,
+            metadata.name,
+            kept_annotations(reply.status.annotations),
+            cgroup_path(parent),
+            linux.resources.cpu_shares,
+        )
+
+    async def container(self, listed: ListedContainer) -> ContainerRecord | None:
+        """None if it has gone since it was listed."""
+        request = cri_pb2.ContainerStatusRequest(container_id=listed.id, verbose=True)
+        try:
+            reply = await self.grpc.call(
+                "ContainerStatus", request, cri_pb2.ContainerStatusResponse, _TIMEOUT_S
+            )
+        except RejectedError:
+            return None
+        info = _decode_info(reply.info.get("info", ""))
+        linux = (info.runtime_spec or _OciSpec()).linux
+        cpu = linux.resources.cpu
+        phase = _PHASES.get(reply.status.state, Phase.RUNNING)
+        return ContainerRecord(
+            listed.id,
+            listed.sandbox_id,
+            listed.name,
+            cgroup_path(linux.cgroups_path),
+            CgroupValues(cpu.shares, cpu.quota, cpu.period, linux.resources.memory.limit),
+            phase,
+            pid=(info.pid or None) if phase is Phase.RUNNING else None,
+            exit_code=reply.status.exit_code if phase is Phase.EXITED else None,
+        )
+
+
+def _decode_info(text: str) -> _Info:
+    try:
+        return msgspec.json.decode(text, type=_Info)
+    except msgspec.DecodeError:
+        return _Info()

@@ -1,0 +1,1 @@
+"""The plugin side of NRI, the Node Resource Interface of containerd and CRI-O."""

@@ -1,0 +1,133 @@
+"""Keeps the manager informed from both sources: NRI's synchronisations, and surveys through CRI."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from cpuwarden.formats.rooted import under_root
+from cpuwarden.runtimes.kubelet.cri import CriClient
+from cpuwarden.runtimes.kubelet.devices import DeviceLocator
+from cpuwarden.runtimes.kubelet.grpc_client import UnreachableError
+from cpuwarden.runtimes.kubelet.inventory import Census, Inventory
+from cpuwarden.runtimes.kubelet.survey import Background, Surveyor
+
+log = logging.getLogger(__name__)
+
+# Without NRI this is how long a container can run unpinned. The kubelet lists as often.
+CRI_PERIOD_S = 1.0
+
+
+class Watcher:
+    def __init__(
+        self, inventory: Inventory, devices: DeviceLocator, cri: CriClient, root: Path, period_s: float
+    ) -> None:
+        self.inventory = inventory
+        self.devices = devices
+        self.surveyor = Surveyor(inventory)
+        self.cri = cri
+        self.cri_trouble = ""
+        self.unmountable: Path | None = None
+        self.nri_attached = False
+        self.nri_joining = True
+        """While NRI may be about to list everything, CRI is not asked."""
+        self._root = root
+        self._period_s = period_s
+        self._background = Background()
+        self._adoptions = 0
+        self._in_step = False
+        self._wake = asyncio.Event()
+        self._logged_failures: set[tuple[str, type]] = set()
+
+    async def expect_nri(self) -> None:
+        self.nri_joining = True
+        self._background = await self.surveyor.background(self.cri)
+
+    async def adopt(self, census: Census) -> None:
+        """NRI has listed everything."""
+        self._adoptions += 1
+        background, self._background = self._background, Background()
+        census.ready.update(ready for pod in self.inventory for ready in pod.ready_sandboxes)
+        try:
+            await self._synchronize(background.complete(census))
+        except Exception as error:
+            self.failed("Synchronize", error)
+        self.nri_attached, self.nri_joining = True, False
+        self.survey_soon()
+
+    def nri_lost(self, cause: str) -> None:
+        if self.nri_attached:
+            self._disconnect(cause)
+            self.survey_soon()
+        self.nri_attached = self.nri_joining = False
+
+    def survey_soon(self) -> None:
+        self._wake.set()
+
+    def failed(self, during: str, error: Exception) -> None:
+        """A fault of ours. The runtime carries on, and the next survey tells the manager everything again."""
+        if (during, type(error)) not in self._logged_failures:
+            self._logged_failures.add((during, type(error)))
+            log.error("internal error during %s; containers are not held up", during, exc_info=error)
+        self._in_step = False
+        self.survey_soon()
+
+    def mountable(self, cpus_file: Path) -> bool:
+        """The runtime looks for a mount's source on the host, and fails the container if it is not there."""
+        with suppress(OSError):
+            if cpus_file.is_absolute() and os.path.samefile(
+                cpus_file, under_root(self._root, str(cpus_file))
+            ):
+                return True
+        self.unmountable = cpus_file
+        return False
+
+    async def keep_surveying(self) -> NoReturn:
+        while True:
+            self._wake.clear()
+            if not self.nri_joining:
+                try:
+                    await self._survey()
+                except Exception as error:
+                    self.failed("a survey", error)
+            await asyncio.sleep(min(CRI_PERIOD_S, self._period_s))
+            if self.nri_attached:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), self._period_s - CRI_PERIOD_S)
+
+    async def _survey(self) -> None:
+        self.surveyor.forget_events()
+        adoptions = self._adoptions
+        try:
+            census = await self.surveyor.survey(self.cri)
+        except UnreachableError as error:
+            first_time = not self.cri_trouble
+            self.cri_trouble = str(error)
+            if not self.nri_attached:
+                if first_time or self._in_step:
+                    self._disconnect(f"cannot reach the container runtime: {error}")
+                return
+            census = None
+        else:
+            self.cri_trouble = ""
+        if self.nri_joining or adoptions != self._adoptions:
+            return
+        if census or not self._in_step:
+            await self._synchronize(census)
+            return
+        for uid in [pod.sandbox.uid for pod in await self.devices.locate(self.inventory)]:
+            if pod := self.inventory.pod(uid):
+                self.inventory.report(pod)
+
+    async def _synchronize(self, census: Census | None) -> None:
+        if census:
+            self.inventory.replace_all(census)
+        await self.devices.locate(self.inventory)
+        self.inventory.synchronize()
+        self._in_step = True
+
+    def _disconnect(self, cause: str) -> None:
+        self._in_step = False
+        self.inventory.manager.disconnected(cause)
