@@ -1,0 +1,128 @@
+"""Notices become Events on their pods, so that `kubectl describe pod` explains them."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from cpuwarden.cluster.api import MERGE_PATCH, Api, ApiError, timestamp
+from cpuwarden.cluster.retry import Retry, wait_for_event
+from cpuwarden.core.notices import Notice
+from cpuwarden.core.pods import Role
+
+MAX_SERIES = 512
+REPEAT_PERIOD_S = 60.0
+_PAUSE_S = 0.1
+_MAX_MESSAGE = 1024
+_MAX_NAME_PREFIX = 200
+_PASSING = (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+@dataclass(slots=True)
+class _Series:
+    """All the times that one thing was said about one container."""
+
+    notice: Notice
+    name: str
+    first_at: float
+    last_at: float
+    count: int = 0
+    sent_count: int = 0
+    next_send_at: float = 0.0
+
+
+class EventRecorder:
+    def __init__(self, node_name: str) -> None:
+        self._node_name = node_name
+        self._series: dict[tuple[str, str | None, str, str], _Series] = {}
+        self._wake = asyncio.Event()
+        self._retry = Retry("record Events")
+
+    def record(self, notice: Notice) -> None:
+        key = (notice.pod.uid, notice.container, notice.kind, notice.message)
+        now = time.time()
+        series = self._series.pop(key, None) or _Series(notice, _event_name(notice), now, now)
+        series.count += 1
+        series.last_at = now
+        self._series[key] = series
+        if len(self._series) > MAX_SERIES:
+            del self._series[next(iter(self._series))]
+        self._wake.set()
+
+    async def run(self, api: Api) -> None:
+        while True:
+            self._wake.clear()
+            unsent = [series for series in self._series.values() if series.count > series.sent_count]
+            series = min(unsent, key=lambda series: series.next_send_at, default=None)
+            if series is None:
+                await self._wake.wait()
+            elif (wait_s := series.next_send_at - time.monotonic()) > 0:
+                await wait_for_event(self._wake, wait_s)
+            else:
+                await self._deliver(api, series)
+
+    async def _deliver(self, api: Api, series: _Series) -> None:
+        count = series.count
+        try:
+            await self._write(api, series)
+            self._retry.succeeded()
+        except ApiError as error:
+            if not error.final or error.status in _PASSING:
+                await self._retry.wait_after(error)
+                return
+            # Such as a namespace that is being deleted: this one is given up, and must not block the rest.
+            self._retry.log_once(error)
+        series.sent_count, series.next_send_at = count, time.monotonic() + REPEAT_PERIOD_S
+        await asyncio.sleep(_PAUSE_S)
+
+    async def _write(self, api: Api, series: _Series) -> None:
+        events = f"/api/v1/namespaces/{series.notice.pod.namespace}/events"
+        if series.sent_count:
+            repeat = {"count": series.count, "lastTimestamp": timestamp(series.last_at)}
+            try:
+                await api.send("PATCH", f"{events}/{series.name}", repeat, content_type=MERGE_PATCH)
+                return
+            except ApiError as error:
+                # The API server drops an Event after an hour.
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+        try:
+            await api.send("POST", events, self._event(series))
+        except ApiError as error:
+            # An earlier try arrived, though its answer did not.
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+
+    def _event(self, series: _Series) -> dict[str, object]:
+        notice, pod = series.notice, series.notice.pod
+        return {
+            "metadata": {"name": series.name},
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "namespace": pod.namespace,
+                "name": pod.name,
+                # For a mirror pod too: kubectl looks its Events up by the static pod's UID.
+                "uid": pod.uid,
+                "fieldPath": _field_path(notice),
+            },
+            "type": "Warning" if notice.warning else "Normal",
+            "reason": notice.kind,
+            "message": notice.message[:_MAX_MESSAGE],
+            "count": series.count,
+            "firstTimestamp": timestamp(series.first_at),
+            "lastTimestamp": timestamp(series.last_at),
+            "source": {"component": "cpuwarden", "host": self._node_name},
+        }
+
+
+def _event_name(notice: Notice) -> str:
+    return f"{notice.pod.name[:_MAX_NAME_PREFIX].rstrip('.-')}.{time.time_ns():x}"
+
+
+def _field_path(notice: Notice) -> str:
+    if notice.container is None:
+        return ""
+    container = notice.pod.container(notice.container)
+    field = "initContainers" if container and container.role is not Role.APP else "containers"
+    return f"spec.{field}{{{notice.container}}}"

@@ -1,0 +1,235 @@
+"""The NodeCPUReport: all that the core needs to decide for a node, somewhere else.
+
+Agents and the extender are upgraded at different times. Add fields with defaults, and raise
+`VERSION` only for a change that an older reader must not overlook.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import lru_cache
+from itertools import islice
+from typing import Annotated
+
+import msgspec
+
+from cpuwarden.cluster.api import timestamp
+from cpuwarden.core.cpuset import NO_CPUS, CpuSet
+from cpuwarden.core.errors import InputError
+from cpuwarden.core.ledger import Ledger, Tenant
+from cpuwarden.core.pools import Pools, derive_pools
+from cpuwarden.core.settings import CpuPolicy, NumaPolicy, NumaScope, PolicyOption, Settings
+from cpuwarden.core.topology import Topology
+from cpuwarden.formats.state import decode_cpus
+
+REPORTS = "/apis/cpuwarden.io/v1/nodecpureports"
+VERSION = 1
+HEARTBEAT_S = 60.0
+STALE_AFTER_S = 3 * HEARTBEAT_S
+
+# An object must stay far below etcd's limit of 1.5 MiB, however much is wrong with the node.
+_MAX_DEGRADED = 100
+_MAX_CAUSE = 300
+
+
+class _Machine(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    cores: tuple[CpuSet, ...]
+    sockets: tuple[CpuSet, ...]
+    numa: tuple[tuple[int, CpuSet], ...]
+    usable: CpuSet
+    l3: tuple[CpuSet, ...] = ()
+    isolated: CpuSet = NO_CPUS
+    efficiency: CpuSet = NO_CPUS
+    distances: tuple[tuple[int, int, int], ...] = ()
+    """From a node, to a node, and how far."""
+    socket_ids: tuple[int, ...] = ()
+    l3_ids: tuple[int, ...] = ()
+
+
+class _Settings(msgspec.Struct, frozen=True, rename="camel"):
+    policy: CpuPolicy
+    options: tuple[PolicyOption, ...]
+    numa_policy: NumaPolicy
+    numa_scope: NumaScope
+    prefer_closest_numa_nodes: bool
+    reserved: CpuSet
+    min_shared: int
+    allow_burstable_exclusive: bool
+    allow_mixed: bool
+
+
+class _Holder(msgspec.Struct, frozen=True, omit_defaults=True):
+    cpus: dict[str, CpuSet]
+    """By container."""
+    finished: tuple[str, ...] = ()
+
+
+class Report(msgspec.Struct, frozen=True, rename="camel"):
+    version: int
+    machine: _Machine
+    settings: _Settings
+    pods: dict[str, _Holder]
+    """By UID. Only those that hold CPUs, so that most shared pods come and go without a write."""
+    unrequested: int
+    """Whole CPUs of the allocatable amount that no pod requests."""
+    degraded: dict[str, str]
+
+
+class _Name(msgspec.Struct):
+    name: str
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+class ReportObject(msgspec.Struct):
+    """What every version has in common."""
+
+    metadata: _Name
+    heartbeat: Annotated[datetime, msgspec.Meta(tz=True)]
+    report: msgspec.Raw
+
+
+@dataclass(frozen=True, slots=True)
+class ReportedNode:
+    ledger: Ledger
+    """Good for placing CPUs. It knows nothing of shared pods or of memory."""
+    unrequested: int
+    degraded: Mapping[str, str]
+
+
+def describe_node(ledger: Ledger, degraded: Mapping[str, str]) -> Report:
+    pools = ledger.pools
+    return Report(
+        version=VERSION,
+        machine=_describe_machine(pools),
+        settings=_describe_settings(pools),
+        pods={
+            uid: _Holder(dict(tenant.grants), tuple(sorted(tenant.finished)))
+            for uid, tenant in ledger.tenants.items()
+            if tenant.grants or tenant.finished
+        },
+        unrequested=max(pools.allocatable.millicpu - ledger.requested.millicpu, 0) // 1000,
+        degraded={label: cause[:_MAX_CAUSE] for label, cause in islice(degraded.items(), _MAX_DEGRADED)},
+    )
+
+
+def report_object(metadata: Mapping[str, object], report: Report, now: float) -> dict[str, object]:
+    return {
+        "apiVersion": "cpuwarden.io/v1",
+        "kind": "NodeCPUReport",
+        "metadata": metadata,
+        "heartbeat": timestamp(now),
+        "report": msgspec.to_builtins(report, enc_hook=str),
+    }
+
+
+def read_report(body: msgspec.Raw) -> ReportedNode:
+    try:
+        version = msgspec.json.decode(body, type=_Version).version
+        if version != VERSION:
+            remedy = "run the same release of cpuwarden as the agents"
+            raise InputError(f"the report has version {version}, not {VERSION}", remedy=remedy)
+        report = msgspec.json.decode(body, type=Report, dec_hook=decode_cpus)
+    except msgspec.DecodeError as error:
+        raise InputError(f"the report cannot be read: {error}", remedy="check the agent's release") from error
+    tenants = {
+        uid: replace(Tenant.from_grants(uid, holder.cpus), finished=frozenset(holder.finished))
+        for uid, holder in report.pods.items()
+    }
+    return ReportedNode(
+        Ledger(_pools(report.machine, report.settings), tenants), report.unrequested, report.degraded
+    )
+
+
+def _describe_machine(pools: Pools) -> _Machine:
+    topology = pools.topology
+    nodes = pools.layout.nodes
+    return _Machine(
+        cores=topology.cores,
+        sockets=topology.sockets,
+        numa=tuple(topology.numa.items()),
+        usable=pools.usable,
+        l3=topology.l3,
+        isolated=topology.isolated,
+        efficiency=topology.efficiency,
+        distances=tuple(
+            (origin, target, distance)
+            for origin, row in topology.distances.items()
+            for target, distance in row.items()
+            if origin in nodes and target in nodes
+        ),
+        socket_ids=topology.socket_ids,
+        l3_ids=topology.l3_ids,
+    )
+
+
+def _describe_settings(pools: Pools) -> _Settings:
+    """What the settings came to, so that the reader need not work out a reservation the same way."""
+    settings = pools.settings
+    options = settings.options
+    if not pools.shareable.isdisjoint(pools.reserved):
+        options -= {PolicyOption.STRICT_RESERVATION}
+    return _Settings(
+        policy=settings.policy,
+        options=tuple(sorted(options)),
+        numa_policy=settings.numa_policy,
+        numa_scope=settings.numa_scope,
+        prefer_closest_numa_nodes=settings.prefer_closest_numa_nodes,
+        reserved=pools.reserved,
+        min_shared=pools.min_shared,
+        allow_burstable_exclusive=settings.allow_burstable_exclusive,
+        allow_mixed=settings.allow_mixed,
+    )
+
+
+# A cluster has few kinds of node, and those of one kind can share this.
+@lru_cache(maxsize=256)
+def _pools(machine: _Machine, reported: _Settings) -> Pools:
+    settings = Settings(
+        policy=reported.policy,
+        options=frozenset(reported.options),
+        numa_policy=reported.numa_policy,
+        numa_scope=reported.numa_scope,
+        prefer_closest_numa_nodes=reported.prefer_closest_numa_nodes,
+        reserved_cpus=reported.reserved,
+        min_shared_cpus=reported.min_shared,
+        allow_burstable_exclusive=reported.allow_burstable_exclusive,
+        allow_mixed=reported.allow_mixed,
+    )
+    return derive_pools(_topology(machine), settings, machine.usable)
+
+
+def _topology(machine: _Machine) -> Topology:
+    _check_partitions(machine)
+    distances: dict[int, dict[int, int]] = {}
+    for origin, target, distance in machine.distances:
+        distances.setdefault(origin, {})[target] = distance
+    return Topology(
+        online=CpuSet.union(machine.cores),
+        cores=machine.cores,
+        sockets=machine.sockets,
+        numa=dict(machine.numa),
+        l3=machine.l3,
+        isolated=machine.isolated,
+        efficiency=machine.efficiency,
+        distances=distances,
+        socket_ids=machine.socket_ids,
+        l3_ids=machine.l3_ids,
+    )
+
+
+def _check_partitions(machine: _Machine) -> None:
+    """The core relies on these, and one node's nonsense must not stop the scheduling of all others."""
+    online = CpuSet.union(machine.cores)
+    numa = tuple(cpus for cpus in dict(machine.numa).values() if cpus)
+    for groups, ids in (
+        (machine.cores, ()),
+        (numa, ()),
+        (machine.sockets, machine.socket_ids),
+        (machine.l3 or machine.cores, machine.l3_ids),
+    ):
+        whole = all(groups) and CpuSet.union(groups) == online and sum(map(len, groups)) == len(online)
+        if not online or not whole or len(ids) not in (0, len(groups)):
+            raise InputError("the report's topology does not add up", remedy="restart the node's agent")
