@@ -1,0 +1,45 @@
+"""A whole host core for each guest. With less, the kubelet's periodic work starves the pods' starts."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from lab.cache import locked
+from lab.host import LabError
+
+LOCKS = Path("/run/lock")
+TOP_PRIORITY = -20
+
+
+def choose_cores(count: int) -> list[int]:
+    """The highest ones of our cpuset, whatever narrower affinity this process was started with."""
+    inherited = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, range(os.cpu_count() or 1))
+    available = sorted(os.sched_getaffinity(0), reverse=True)
+    os.sched_setaffinity(0, inherited)
+    if count > len(available):
+        raise LabError(f"{count} guests at once need {count} cores, and this machine has {len(available)}")
+    return available[:count]
+
+
+@contextmanager
+def holding(core: int) -> Iterator[None]:
+    """Waits until no other guest on this machine uses the core."""
+    with ExitStack() as stack:
+        # Without the queue lock, a run with many boots could take the core again ahead of one that waits.
+        with locked(LOCKS / f"cpuwarden-lab-core{core}.queue"):
+            stack.enter_context(locked(LOCKS / f"cpuwarden-lab-core{core}.lock"))
+        yield
+
+
+def confined_to(core: int) -> list[str]:
+    """A command prefix: run on this core ahead of all else, and die with the thread that started it."""
+    prefix = ["setpriv", "--pdeathsig=KILL", "taskset", "--cpu-list", str(core)]
+    return [*prefix, "nice", f"--adjustment={TOP_PRIORITY}"]
+
+
+def favour_session(leader: int) -> None:
+    """Where the kernel shares CPU time by session, `nice` counts only inside one; see sched(7)."""
+    with suppress(FileNotFoundError, PermissionError, ProcessLookupError):
+        Path(f"/proc/{leader}/autogroup").write_text(str(TOP_PRIORITY))

@@ -1,0 +1,56 @@
+"""Spreads the boots over host cores."""
+
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from lab import cores, qemu
+from lab.cache import CACHE
+from lab.disks import system_disk, tools_disk
+from lab.host import install_packages
+from lab.kernels import kernel_for
+from lab.results import Result
+from lab.schedule import Boot
+from lab.session import Session
+
+LOGS = CACHE / "logs"
+RUNS_KEPT = 100
+
+
+def new_log_folder() -> Path:
+    folder = LOGS / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    folder.mkdir(parents=True)
+    for old in sorted(LOGS.iterdir())[:-RUNS_KEPT]:
+        shutil.rmtree(old, ignore_errors=True)
+    return folder
+
+
+def run_boots(
+    boots: Sequence[Boot], work_disk: Path, logs: Path, jobs: int, pytest_options: Sequence[str]
+) -> dict[str, list[Result]]:
+    """The results of each boot, by its name."""
+    install_packages("qemu-system-x86")
+    disks = (system_disk(), tools_disk(), work_disk)
+    results: dict[str, list[Result]] = {}
+    waiting: SimpleQueue[tuple[str, Session]] = SimpleQueue()
+    for boot in boots:
+        out = logs / boot.name
+        command = qemu.command(boot.guest, kernel_for(boot.guest.cgroup), disks, out)
+        waiting.put((boot.name, Session(boot, command, out)))
+
+    def work_on(core: int) -> None:
+        while not waiting.empty():
+            with cores.holding(core):
+                try:
+                    name, session = waiting.get_nowait()
+                except Empty:
+                    return
+                results[name] = session.run(core, pytest_options)
+
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(work_on, cores.choose_cores(jobs)))
+    return results

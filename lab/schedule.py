@@ -1,0 +1,66 @@
+"""Which tests run in which boot."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+
+from lab import guest_python
+from lab.guests import Guest
+from lab.host import LabError
+
+# Stopping at tests/lab leaves out tests/conftest.py, whose imports take seconds under emulation.
+PYTEST_OPTIONS = ("-m", "lab or not lab", "--confcutdir=tests/lab", "-p", "no:cacheprovider")
+
+
+@dataclass(frozen=True)
+class Wish:
+    """One test in one guest."""
+
+    test: str
+    guest: Guest
+    full: bool = False
+    alone: bool = False
+    needs: Sequence[str] = ()
+
+
+@dataclass
+class Boot:
+    name: str
+    guest: Guest
+    alone: bool
+    tests: list[str] = field(default_factory=list)
+
+
+def collect(checkout: Path, paths: Sequence[str], keywords: str) -> list[Wish]:
+    """Uses the guest's interpreter, which also leaves pytest's rewritten bytecode ready for the guest."""
+    listing = checkout / "listing.json"
+    options = [*PYTEST_OPTIONS, "--collect-only", "-qq", "-p", "lab.collecting", f"--lab-listing={listing}"]
+    python_path = (guest_python.site_packages(), checkout / "src")
+    guest_python.run_python("-m", "pytest", *options, "-k", keywords, *paths, path=python_path, cwd=checkout)
+    entries = json.loads(listing.read_text())
+    return [Wish(**{**entry, "guest": Guest.from_json(entry["guest"])}) for entry in entries]
+
+
+def select(wishes: Sequence[Wish], guests: Sequence[str], *, full: bool) -> list[Wish]:
+    wishes = [wish for wish in wishes if full or not wish.full]
+    known = sorted({wish.guest.name for wish in wishes})
+    hint = f"these tests run in: {', '.join(known) or 'no guest'}" + ("" if full else "; --full may add more")
+    for name in guests:
+        if name not in known:
+            raise LabError(f"no test asks for the guest {name}; {hint}")
+    if not wishes:
+        raise LabError(f"no test was chosen; {hint}")
+    return [wish for wish in wishes if not guests or wish.guest.name in guests]
+
+
+def group(wishes: Iterable[Wish]) -> list[Boot]:
+    """One boot for each guest, and one more for each module that wants a guest to itself."""
+    boots: dict[str, Boot] = {}
+    for wish in wishes:
+        name = wish.guest.name
+        if wish.alone:
+            name += "." + PurePath(wish.test.partition("::")[0]).stem.removeprefix("test_")
+        boots.setdefault(name, Boot(name, wish.guest, wish.alone)).tests.append(wish.test)
+    # Long boots go first, so that no core idles at the end. Those that are alone start a kubelet.
+    return sorted(boots.values(), key=lambda boot: (not boot.alone, -len(boot.tests)))

@@ -1,0 +1,17 @@
+import pytest
+
+from lab.layout import in_guest
+from tests.lab.support.guest import this_guest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    if not in_guest():
+        pytest.fail(
+            "lab tests change the whole machine, so they run only in a guest: make lab", pytrace=False
+        )
+
+
+@pytest.fixture(scope="session")
+def guest():
+    return this_guest()
