@@ -1,5 +1,6 @@
 """A cgroup's CPU weight, CFS quota and memory limit, with the kubelet's arithmetic."""
 
+import mmap
 from dataclasses import dataclass
 
 from cpuwarden.linux.cgroupfs import Cgroups, Hierarchy
@@ -8,6 +9,9 @@ MIN_SHARES = 2
 MAX_SHARES = 262_144
 MIN_QUOTA_US = 1000
 DEFAULT_PERIOD_US = 100_000
+
+_MEMORY_FILES = {1: "memory.limit_in_bytes", 2: "memory.max"}
+_V1_NO_MEMORY_LIMIT = 2**62
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +46,20 @@ def write_limits(cgroups: Cgroups, path: str, limits: Limits) -> None:
             _update(cpu, path, "cpu.weight", str(weight_for(limits.cpu_shares)))
         write_quota(cgroups, path, limits.quota_us, limits.period_us)
     if memory := cgroups.hierarchies.get("memory"):
-        name, unlimited = ("memory.limit_in_bytes", "-1") if cgroups.version == 1 else ("memory.max", "max")
-        _update(memory, path, name, str(limits.memory_bytes or unlimited))
+        # The kernel rounds a limit down to whole pages.
+        wanted = limits.memory_bytes and limits.memory_bytes - limits.memory_bytes % mmap.PAGESIZE
+        if read_memory_limit(cgroups, path) != wanted:
+            unlimited = "-1" if cgroups.version == 1 else "max"
+            memory.write(path, _MEMORY_FILES[cgroups.version], str(limits.memory_bytes or unlimited))
+
+
+def read_memory_limit(cgroups: Cgroups, path: str) -> int | None:
+    """None where there is no limit, or no file for one."""
+    try:
+        limit = cgroups.hierarchies["memory"].read(path, _MEMORY_FILES[cgroups.version])
+    except FileNotFoundError:
+        return None
+    return None if limit in ("max", "-1") or int(limit) >= _V1_NO_MEMORY_LIMIT else int(limit)
 
 
 def read_quota(cgroups: Cgroups, path: str) -> tuple[int | None, int]:

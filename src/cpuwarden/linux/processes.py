@@ -1,14 +1,19 @@
 """Processes as `/proc` shows them. One that ends while it is being read counts as absent."""
 
 import os
+import signal
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from cpuwarden.core.cpuset import MAX_CPU_ID
 
 PROC = Path("/proc")
 
 _PF_KTHREAD = 0x00200000
+_PIDFDS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +37,8 @@ class ProcessId:
 
 
 def read_stat(pid: int, proc: Path = PROC) -> ProcessStat | None:
-    try:
-        with open(f"{proc}/{pid}/stat", "rb", buffering=0) as file:
-            line = file.read()
-    except OSError:
-        return None
     # The command name may hold spaces and brackets, so fields are counted from its last bracket.
-    fields = line.rpartition(b")")[2].split()
+    fields = _read(pid, "stat", proc).rpartition(b")")[2].split()
     if len(fields) < 20:
         return None
     return ProcessStat(
@@ -81,6 +81,25 @@ def threads(pid: int, proc: Path = PROC) -> list[int]:
     return _numbered(proc / str(pid) / "task")
 
 
+def command_line(pid: int) -> list[str]:
+    return [os.fsdecode(word) for word in _read(pid, "cmdline").split(b"\0")[:-1]]
+
+
+def membership(pid: int) -> str:
+    """The text of its `cgroup` file."""
+    return os.fsdecode(_read(pid, "cgroup"))
+
+
+def real_uid(pid: int) -> int | None:
+    uids = _read(pid, "status").partition(b"\nUid:")[2].split(maxsplit=1)
+    return int(uids[0]) if uids else None
+
+
+def forget_affinity(pid: int) -> None:
+    """Let a process use its whole cpuset. Since Linux 6.2 an inherited mask outlasts a change of cgroup."""
+    os.sched_setaffinity(pid, range(MAX_CPU_ID + 1))
+
+
 def boot_id(proc: Path = PROC) -> str:
     try:
         return (proc / "sys/kernel/random/boot_id").read_text().strip()
@@ -109,6 +128,44 @@ def open_pidfd(process: ProcessId) -> int | None:
         os.close(descriptor)
         return None
     return descriptor
+
+
+def kill_listed(list_pids: Callable[[], set[int]]) -> bool:
+    """Send SIGKILL to the processes that are listed, and say whether there were any.
+
+    Each is opened and then looked up again, so a pid that passes to a stranger meanwhile is spared.
+    """
+    pids = sorted(list_pids() - {0})
+    for start in range(0, len(pids), _PIDFDS_AT_ONCE):
+        opened = {}
+        try:
+            for pid in pids[start : start + _PIDFDS_AT_ONCE]:
+                with suppress(ProcessLookupError, FileNotFoundError):
+                    opened[pid] = os.pidfd_open(pid)
+            for pid in list_pids() & opened.keys():
+                with suppress(ProcessLookupError, PermissionError):
+                    signal.pidfd_send_signal(opened[pid], signal.SIGKILL)
+        finally:
+            for descriptor in opened.values():
+                os.close(descriptor)
+    return bool(pids)
+
+
+def kill_session(leader: ProcessId) -> None:
+    """End what is left of the session of a process that has just ended."""
+    # A session's id is not given out again while it has members; if the pid is in use, it had none.
+    if identify(leader.pid) in (None, leader):
+        kill_listed(
+            lambda: {each.pid for each in all_processes() if each.session == leader.pid and not each.zombie}
+        )
+
+
+def _read(pid: int, name: str, proc: Path = PROC) -> bytes:
+    try:
+        with open(f"{proc}/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
 
 
 def _numbered(folder: Path) -> list[int]:

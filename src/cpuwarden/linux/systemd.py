@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from jeepney.io import asyncio as asyncio_bus
 from jeepney.io import blocking as blocking_bus
 from jeepney.wrappers import unwrap_msg
 
-from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.linux.cgroup_limits import DEFAULT_PERIOD_US, Limits, weight_for
 
 log = logging.getLogger(__name__)
@@ -91,8 +92,7 @@ class Systemd:
         self._set(unit, [("AllowedCPUs", ("ay", mask_bytes(cpus)))])
 
     def allowed_cpus(self, unit: str) -> CpuSet:
-        kind = unit.rpartition(".")[2].capitalize()
-        return CpuSet(int.from_bytes(self._get(self._unit_path(unit), kind, "AllowedCPUs"), "little"))
+        return CpuSet(int.from_bytes(self._unit_property(unit, "AllowedCPUs"), "little"))
 
     def set_cpu_quota(self, unit: str, quota_us: int | None, period_us: int) -> None:
         self._set(unit, _quota_properties(quota_us, period_us))
@@ -100,26 +100,50 @@ class Systemd:
     def set_limits(self, unit: str, limits: Limits) -> None:
         self._set(unit, self._limit_properties(limits))
 
-    def start_slice(self, unit: str, limits: Limits) -> None:
-        """Make sure that the slice is active and has these limits."""
-        properties: list[Property] = [("Description", ("s", "cpuwarden pods"))]
+    def cgroup_of(self, unit: str) -> str:
+        return str(self._unit_property(unit, "ControlGroup"))
+
+    def is_delegated(self, unit: str) -> bool:
+        return bool(self._unit_property(unit, "Delegate"))
+
+    def has_members(self, unit: str) -> bool:
+        return bool(self._call(unit, new_method_call(_MANAGER, "GetUnitProcesses", "s", (unit,)))[0])
+
+    def start_unit(self, unit: str) -> None:
+        self._run_job(unit, "StartUnit", "ss", (unit, "replace"))
+
+    def start_slice(self, unit: str, limits: Limits | None, memory_nodes: CpuSet = NO_CPUS) -> None:
+        """Make sure that the slice is active and has these properties."""
+        properties = self._limit_properties(limits) if limits else []
+        properties.append(("MemoryAccounting", ("b", True)))
+        if memory_nodes:
+            properties.append(("AllowedMemoryNodes", ("ay", mask_bytes(memory_nodes))))
         try:
-            self._start_transient(unit, properties + self._limit_properties(limits))
+            self._start_transient(unit, properties)
         except SystemdError as error:
             if error.errno != errno.EEXIST:
                 raise
-            self._run_job(unit, "StartUnit", "ss", (unit, "replace"))
-            self.set_limits(unit, limits)
+            self.start_unit(unit)
+            self._set(unit, properties)
 
-    def start_scope(self, unit: str, slice_unit: str, pid: int, limits: Limits | None = None) -> None:
+    def start_scope(
+        self, unit: str, slice_unit: str, pid: int, limits: Limits, cpus: CpuSet = NO_CPUS
+    ) -> None:
         """Move a process into a new scope, whose cgroup subtree is delegated to the caller."""
         properties: list[Property] = [
             ("Slice", ("s", slice_unit)),
             ("PIDs", ("au", [pid])),
             ("Delegate", ("b", True)),
             ("CollectMode", ("s", "inactive-or-failed")),
+            *self._limit_properties(limits),
         ]
-        self._start_transient(unit, properties + (self._limit_properties(limits) if limits else []))
+        if cpus:
+            properties.append(("AllowedCPUs", ("ay", mask_bytes(cpus))))
+        self._start_transient(unit, properties)
+
+    def attach(self, unit: str, subgroup: str, pid: int) -> None:
+        """Move a process into a delegated unit; `subgroup` is empty or starts with a slash."""
+        self._call(unit, new_method_call(_MANAGER, "AttachProcessesToUnit", "ssau", (unit, subgroup, [pid])))
 
     def stop_unit(self, unit: str) -> None:
         """Stop it, and with that end whatever runs in it. A unit that is gone is no error."""
@@ -175,12 +199,12 @@ class Systemd:
         ((_signature, value),) = self._call(path, request)
         return value
 
-    def _unit_path(self, unit: str) -> str:
-        return str(self._call(unit, new_method_call(_MANAGER, "GetUnit", "s", (unit,)))[0])
+    def _unit_property(self, unit: str, name: str) -> Any:
+        return self._get(_unit_path(unit), unit.rpartition(".")[2].capitalize(), name)
 
     def _start_transient(self, unit: str, properties: Sequence[Property]) -> None:
         self._run_job(unit, "StartTransientUnit", "ssa(sv)a(sa(sv))", (unit, "replace", properties, []))
-        state = self._get(self._unit_path(unit), "Unit", "ActiveState")
+        state = self._get(_unit_path(unit), "Unit", "ActiveState")
         if state != "active":
             raise SystemdError(errno.EIO, f"systemd left the unit {state}", unit)
 
@@ -224,6 +248,12 @@ class Systemd:
                 self.close()
         self._connection = _BoundedConnection(self._bus, self._timeout_s)
         return self._connection.send_and_get_reply(request)
+
+
+def _unit_path(unit: str) -> str:
+    """systemd loads a unit that is asked for by this path."""
+    label = re.sub(rb"^[0-9]|[^A-Za-z0-9]", lambda match: b"_%02x" % match[0][0], unit.encode())
+    return f"{_MANAGER.object_path}/unit/{label.decode()}"
 
 
 def _quota_properties(quota_us: int | None, period_us: int) -> list[Property]:

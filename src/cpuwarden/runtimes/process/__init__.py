@@ -1,0 +1,1 @@
+"""The built-in runtime of `cpuwarden run`: static pods as host processes."""

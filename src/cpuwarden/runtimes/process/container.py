@@ -1,0 +1,223 @@
+"""One container, from its first start through its restarts to its end."""
+
+import asyncio
+import logging
+import secrets
+import signal
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Protocol
+
+from cpuwarden.core.errors import InputError
+from cpuwarden.core.refusal import Refusal
+from cpuwarden.linux.cgroup_limits import Limits
+from cpuwarden.runtimes.contract import Instance, Manager, Phase, Placement
+from cpuwarden.runtimes.process import supervisor as script
+from cpuwarden.runtimes.process.manifest import Manifest, RestartPolicy
+from cpuwarden.runtimes.process.pod_cgroups import PodCgroups
+from cpuwarden.runtimes.process.records import LOG_BYTES, Records
+from cpuwarden.runtimes.process.supervision import Attempt, HeldSupervisor, Outcome, Supervisor, read_outcome
+
+log = logging.getLogger(__name__)
+
+FIRST_BACK_OFF_S = 1.0
+LONGEST_BACK_OFF_S = 60.0
+_HEALTHY_AFTER_S = 2 * LONGEST_BACK_OFF_S
+_KILL_PATIENCE_S = 5.0
+
+
+class PodContext(Protocol):
+    """What a container needs from its pod."""
+
+    manifest: Manifest
+    manager: Manager
+    cgroups: PodCgroups
+    records: Records
+
+    def prepare_cgroup(self) -> None: ...
+    def container_limits(self, name: str, *, lift_quota: bool) -> Limits: ...
+
+
+class _NotStarted(Exception):
+    """The workload has not run, so another try is due whatever the restart policy."""
+
+
+class ContainerRunner:
+    def __init__(self, pod: PodContext, name: str, policy: RestartPolicy) -> None:
+        self.name = name
+        self.instance: Instance | None = None
+        self.started = asyncio.Event()
+        self._pod = pod
+        self._policy = policy
+        self._label = f"{pod.manifest.pod.full_name}/{name}"
+        self._supervisor: Supervisor | None = None
+        self._outcome: Outcome | None = None
+        self._stopping = asyncio.Event()
+        self._back_off_s = FIRST_BACK_OFF_S
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self._outcome
+
+    @property
+    def is_over(self) -> bool:
+        return self._outcome is not None and not self._policy.restarts_after(self._outcome.exit_code)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._outcome is not None and self._outcome.exit_code != 0 and self.is_over
+
+    def adopt(self, survivors: Mapping[str, Supervisor]) -> None:
+        """Take up where an earlier manager left off, without a word to this one."""
+        self._supervisor = survivors.get(self.name)
+        if self._supervisor:
+            self.instance = self._describe(
+                self._supervisor.attempt, Phase.RUNNING, self._supervisor.process.pid
+            )
+            self.started.set()
+        elif outcome := read_outcome(self._pod.records.status_file(self._pod.manifest.pod.uid, self.name)):
+            self._outcome = outcome
+            self.instance = replace(
+                self._describe(outcome.attempt, Phase.EXITED), exit_code=outcome.exit_code
+            )
+
+    async def keep_running(self) -> None:
+        """Returns when the restart policy is satisfied, or once `stop` has taken effect."""
+        while True:
+            if self._supervisor:
+                await self._see_out(self._supervisor)
+            if self._stopping.is_set() or self.is_over:
+                return
+            if self.instance is not None:
+                await self._back_off(self.instance)
+            if not self._stopping.is_set():
+                await self._start()
+
+    async def stop(self, deadline: float) -> None:
+        """SIGTERM now, and SIGKILL at `deadline` on the event loop's clock."""
+        self._stopping.set()
+        supervisor = self._supervisor
+        if supervisor is None:
+            return
+        supervisor.send(script.STOP)
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await supervisor.ended()
+        supervisor.send(script.KILL)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(supervisor.ended(), _KILL_PATIENCE_S)
+        supervisor.send(signal.SIGKILL)
+
+    def kill(self) -> None:
+        self._stopping.set()
+        if self._supervisor:
+            self._supervisor.send(script.KILL)
+
+    async def _see_out(self, supervisor: Supervisor) -> None:
+        began = time.monotonic()
+        await supervisor.ended()
+        self._supervisor = None
+        self._outcome = outcome = supervisor.finish()
+        if time.monotonic() - began > _HEALTHY_AFTER_S:
+            self._back_off_s = FIRST_BACK_OFF_S
+        message = ": ".join(filter(None, (f"exited with code {outcome.exit_code}", outcome.message)))
+        log.info("%s %s", self._label, message)
+        exited = self._describe(outcome.attempt, Phase.EXITED)
+        # An init container's CPUs can be granted again as soon as this is reported, so nothing may be left.
+        await self._pod.cgroups.destroy(exited.cgroup)
+        self._report(replace(exited, exit_code=outcome.exit_code, message=message))
+
+    async def _back_off(self, last: Instance) -> None:
+        delay_s, self._back_off_s = self._back_off_s, min(2 * self._back_off_s, LONGEST_BACK_OFF_S)
+        message = "; ".join(filter(None, (last.message, f"back-off: starts again after {delay_s:g} s")))
+        self._report(replace(last, message=message))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stopping.wait(), delay_s)
+
+    async def _start(self) -> None:
+        attempt = Attempt(
+            self._pod.records.status_file(self._pod.manifest.pod.uid, self.name),
+            instance_id=f"{self.name}-{secrets.token_hex(6)}",
+            restarts=self._outcome.attempt.restarts + 1 if self._outcome else 0,
+        )
+        held = None
+        try:
+            held = HeldSupervisor(attempt)
+            await held.ready()
+            orders = self._create(held)
+        except (OSError, InputError, _NotStarted) as error:
+            await self._abandon(attempt, held, f"not started: {error}")
+            return
+        self._supervisor = held
+        if await held.release(orders):
+            log.info("%s started", self._label)
+            restarts = f"restarts: {attempt.restarts}" if attempt.restarts else ""
+            self._report(replace(self._describe(attempt, Phase.RUNNING, held.process.pid), message=restarts))
+            self.started.set()
+
+    def _create(self, held: HeldSupervisor) -> dict[str, object]:
+        """One step with no pause in it, so that the placement still holds when it is confirmed."""
+        if self._stopping.is_set():
+            raise _NotStarted("its pod is stopping")
+        manager = self._pod.manager
+        self._pod.prepare_cgroup()
+        created = self._describe(held.attempt, Phase.CREATED)
+        placement = manager.place(created)
+        if isinstance(placement, Refusal):
+            raise _NotStarted(placement.message)
+        # The pod's own quota may have to go first.
+        self._pod.prepare_cgroup()
+        limits = self._pod.container_limits(self.name, lift_quota=placement.lift_quota)
+        self._pod.cgroups.create_container(created.cgroup, limits, placement.cpus, held.process.pid)
+        self._become(replace(created, pid=held.process.pid))
+        if refusal := manager.confirm(replace(created, pid=held.process.pid)):
+            raise _NotStarted(refusal.message)
+        return self._orders(placement)
+
+    async def _abandon(self, attempt: Attempt, held: HeldSupervisor | None, message: str) -> None:
+        if not self._stopping.is_set():
+            log.warning("%s %s", self._label, message)
+        if held:
+            held.dismiss()
+            await held.ended()
+            held.finish()
+        failed = replace(self._describe(attempt, Phase.EXITED), message=message)
+        await self._pod.cgroups.destroy(failed.cgroup)
+        self._report(failed)
+
+    def _orders(self, placement: Placement) -> dict[str, object]:
+        """The fields of the supervisor's `Orders`."""
+        command = self._pod.manifest.commands[self.name]
+        given = dict(placement.env)
+        if placement.cpus_file:
+            given["CPUWARDEN_CPUS_FILE"] = str(placement.cpus_file.absolute())
+        argv, env = command.resolve(given)
+        return {
+            "argv": [_encoded(argument) for argument in argv],
+            "env": {_encoded(name): _encoded(value) for name, value in env.items()},
+            "working_dir": _encoded(command.working_dir),
+            "user": command.user and (command.user.uid, command.user.gid, list(command.user.groups)),
+            "no_new_privileges": command.no_new_privileges,
+            "log_path": str(self._pod.records.log_file(self._pod.manifest.pod, self.name)),
+            "log_bytes": LOG_BYTES,
+        }
+
+    def _describe(self, attempt: Attempt, phase: Phase, pid: int | None = None) -> Instance:
+        pod = self._pod.manifest.pod
+        cgroup = self._pod.cgroups.container_path(pod, attempt.instance_id)
+        return Instance(attempt.instance_id, pod.uid, self.name, cgroup, phase, pid)
+
+    def _become(self, instance: Instance) -> None:
+        if self.instance is not None and self.instance.id != instance.id:
+            self._pod.manager.remove_container(self.instance.id)
+        self.instance = instance
+
+    def _report(self, instance: Instance) -> None:
+        self._become(instance)
+        self._pod.manager.update_container(instance)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,158 @@
+"""The manifest folder: what it asks for now, and when to look again."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from asyncinotify import Inotify, Mask
+
+from cpuwarden.core.errors import InputError
+from cpuwarden.formats.documents import read_input, unreadable
+from cpuwarden.linux.ownership import require_root_only
+from cpuwarden.runtimes.process.manifest import Manifest, read_manifests
+
+log = logging.getLogger(__name__)
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+_ENTRY_EVENTS = Mask.CLOSE_WRITE | Mask.MOVE | Mask.DELETE
+_EVENTS = _ENTRY_EVENTS | Mask.CREATE | Mask.MODIFY | Mask.ATTRIB | Mask.DELETE_SELF | Mask.MOVE_SELF
+# Editors save by renaming the old file away first, and a pod should not stop for that.
+_SETTLE_S = 0.1
+_POLL_S = 1.0
+
+
+@dataclass(frozen=True)
+class _File:
+    manifests: tuple[Manifest, ...] = ()
+    """The last that could be read, which stand while the file is broken."""
+    problem: str = ""
+    text: str | None = None
+
+
+class ManifestFolder:
+    """`path` may also be a single file, as the kubelet's `staticPodPath` may."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._files: dict[str, _File] = {}
+        self._open_for_writing: set[str] = set()
+        self.problems: list[str] = []
+        try:
+            self._is_file = not os.path.isdir(os.path.realpath(path, strict=True))
+            require_root_only(path, may_be_sticky=True)
+        except OSError as error:
+            raise unreadable(str(path), error) from error
+
+    def remember(self, manifests: Iterable[Manifest]) -> None:
+        """Take adopted pods as their files' last good content."""
+        for manifest in manifests:
+            earlier = self._files.get(manifest.source, _File())
+            self._files[manifest.source] = _File((*earlier.manifests, manifest))
+
+    def scan(self, running: Iterable[Manifest] = ()) -> list[Manifest]:
+        """The pods that should run, by file name. Of two with one name or UID, one that runs stays."""
+        problems = []
+        try:
+            self._files = {str(path): self._read(path) for path in self._list()}
+        except OSError as error:
+            problems.append(f"{unreadable(str(self._path), error)} (its pods are left as they are)")
+        problems += [file.problem for file in self._files.values() if file.problem]
+        listed = [manifest for file in self._files.values() for manifest in file.manifests]
+        wanted = _without_duplicates(listed, running, problems)
+        for problem in problems:
+            if problem not in self.problems:
+                log.warning("%s", problem)
+        self.problems = problems
+        return wanted
+
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        """Call back soon after each change, until cancelled."""
+        while True:
+            # inotify fails when the folder is missing or the user has no watches left.
+            with suppress(OSError), Inotify() as inotify:
+                inotify.add_watch(self._path.parent if self._is_file else self._path, _EVENTS)
+                on_change()
+                await self._follow(inotify, on_change)
+            self._open_for_writing.clear()
+            await asyncio.sleep(_POLL_S)
+            on_change()
+
+    async def _follow(self, inotify: Inotify, on_change: Callable[[], None]) -> None:
+        """Returns when the watch can no longer be trusted."""
+        loop = asyncio.get_running_loop()
+        timer = None
+        async for event in inotify:
+            if event.mask & (Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.IGNORED | Mask.Q_OVERFLOW):
+                return
+            if event.mask & Mask.MODIFY and self._is_manifest(str(event.name)):
+                self._open_for_writing.add(str(event.name))
+            elif event.mask & _ENTRY_EVENTS:
+                self._open_for_writing.discard(str(event.name))
+            # Other files, such as a workload's output, can be written without end.
+            if event.mask & Mask.MODIFY:
+                continue
+            if timer is not None and event.mask & (Mask.MOVED_FROM | Mask.DELETE):
+                timer.cancel()
+            if timer is None or timer.cancelled() or timer.when() <= loop.time():
+                timer = loop.call_later(_SETTLE_S, on_change)
+
+    def _is_manifest(self, name: str) -> bool:
+        if self._is_file:
+            return name == self._path.name
+        return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+
+    def _list(self) -> list[Path]:
+        folder = self._path.parent if self._is_file else self._path
+        return [folder / name for name in sorted(os.listdir(folder)) if self._is_manifest(name)]
+
+    def _read(self, path: Path) -> _File:
+        before = self._files.get(str(path), _File())
+        try:
+            if path.name in self._open_for_writing:
+                raise InputError("is still being written", remedy="close it", source=str(path))
+            text = _trusted_text(path)
+            return before if text == before.text else _parse(text, path)
+        except InputError as error:
+            consequence = "its pods are left as they are" if before.manifests else "nothing is started"
+            return _File(before.manifests, f"{error} ({consequence})")
+
+
+def _trusted_text(path: Path) -> str:
+    try:
+        require_root_only(path)
+    except OSError as error:
+        raise unreadable(str(path), error) from error
+    # Opening a named pipe would wait for ever.
+    if not os.path.isfile(path):
+        raise InputError("is not a regular file", remedy="move it out of the folder", source=str(path))
+    return read_input(path)
+
+
+def _parse(text: str, path: Path) -> _File:
+    manifests = read_manifests(text, str(path))
+    for manifest in manifests:
+        if manifest.ignored:
+            fields = ", ".join(manifest.ignored)
+            log.warning("%s: pod %s: these fields have no effect: %s", path, manifest.pod.full_name, fields)
+    return _File(tuple(manifests), text=text)
+
+
+def _without_duplicates(
+    listed: list[Manifest], running: Iterable[Manifest], problems: list[str]
+) -> list[Manifest]:
+    incumbents = {(manifest.source, manifest.pod.full_name) for manifest in running}
+    holders: dict[str, Manifest] = {}
+    for manifest in sorted(listed, key=lambda each: (each.source, each.pod.full_name) not in incumbents):
+        pod = manifest.pod
+        if holder := holders.get(pod.full_name) or holders.get(pod.uid):
+            problems.append(
+                f"{manifest.source}: pod {pod.full_name} has the name or UID of a pod in {holder.source}; "
+                "rename or remove one (this one is not started)"
+            )
+        else:
+            holders[pod.full_name] = holders[pod.uid] = manifest
+    return [manifest for manifest in listed if holders.get(manifest.pod.uid) is manifest]

@@ -1,0 +1,144 @@
+"""One admitted pod: its containers in Kubernetes' order of starting and stopping."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cpuwarden.core.pods import Role
+from cpuwarden.core.settings import Settings
+from cpuwarden.linux.cgroup_limits import Limits
+from cpuwarden.runtimes.contract import Instance, Manager, Phase, Sandbox
+from cpuwarden.runtimes.process import limits
+from cpuwarden.runtimes.process.container import ContainerRunner
+from cpuwarden.runtimes.process.manifest import Manifest, RestartPolicy
+from cpuwarden.runtimes.process.pod_cgroups import PodCgroups
+from cpuwarden.runtimes.process.records import Records
+from cpuwarden.runtimes.process.supervision import Supervisor
+
+# As in Kubernetes, a sidecar whose turn comes after the grace period still gets a moment.
+_SIDECAR_GRACE_S = 2.0
+
+
+@dataclass
+class PodRunner:
+    manifest: Manifest
+    manager: Manager
+    cgroups: PodCgroups
+    records: Records
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        self._roles = {container.name: container.role for container in self.manifest.pod.containers}
+        self._containers = [
+            ContainerRunner(self, name, self._policy(role)) for name, role in self._roles.items()
+        ]
+        self._over = asyncio.Event()
+        self._resume_at = 0
+        self.ran_to_its_end = False
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return Sandbox(self.manifest.pod, self.cgroups.pod_path(self.manifest.pod))
+
+    @property
+    def instances(self) -> list[Instance]:
+        return [container.instance for container in self._containers if container.instance]
+
+    @property
+    def failure(self) -> str:
+        """Why a pod that ran to its end failed; empty if it did not."""
+        for container in self._with_role(Role.INIT, Role.APP):
+            if container.outcome and container.has_failed:
+                exited = f"container {container.name} exited with code {container.outcome.exit_code}"
+                return ": ".join(filter(None, (exited, container.outcome.message)))
+        return ""
+
+    def adopt(self, survivors: Mapping[str, Supervisor]) -> None:
+        for index, container in enumerate(self._containers):
+            container.adopt(survivors)
+            # If a container has run, the init containers before it have succeeded, recorded or not.
+            if container.instance:
+                self._resume_at = index
+        inits, apps = self._with_role(Role.INIT), self._with_role(Role.APP)
+        is_over = any(init.has_failed for init in inits) or all(app.is_over for app in apps)
+        self.ran_to_its_end = is_over and not survivors
+
+    async def run(self) -> None:
+        """Returns when nothing of the pod is left, cgroups included."""
+        async with asyncio.TaskGroup() as group:
+            sequence = group.create_task(self._run_in_order(group))
+            await self._over.wait()
+            sequence.cancel()
+            await self._stop_in_order()
+        await self.cgroups.destroy(self.sandbox.cgroup)
+
+    def stop(self) -> None:
+        self._over.set()
+
+    def kill(self) -> None:
+        self.stop()
+        for container in self._containers:
+            container.kill()
+
+    def prepare_cgroup(self) -> None:
+        self.cgroups.create_pod(self.manifest.pod, self._pod_limits())
+        self.apply_limits()
+
+    def apply_limits(self) -> None:
+        pod = self.manifest.pod
+        running = {
+            instance.cgroup: self.container_limits(
+                instance.name, lift_quota=self.manager.lifts_quota(pod.uid, instance.name)
+            )
+            for instance in self.instances
+            if instance.phase is not Phase.EXITED
+        }
+        self.cgroups.limit_pod(pod, self._pod_limits(), running)
+
+    def container_limits(self, name: str, *, lift_quota: bool) -> Limits:
+        container = next(each for each in self.manifest.pod.containers if each.name == name)
+        return limits.container_limits(container, self.settings, lift_quota=lift_quota)
+
+    def _pod_limits(self) -> Limits:
+        pod = self.manifest.pod
+        lift_quota = any(self.manager.lifts_quota(pod.uid, name) for name in self._roles)
+        return limits.pod_limits(pod, self.settings, lift_quota=lift_quota)
+
+    def _policy(self, role: Role) -> RestartPolicy:
+        if role is Role.SIDECAR:
+            return RestartPolicy.ALWAYS
+        if role is Role.INIT and self.manifest.restart_policy is RestartPolicy.ALWAYS:
+            return RestartPolicy.ON_FAILURE
+        return self.manifest.restart_policy
+
+    def _with_role(self, *roles: Role) -> list[ContainerRunner]:
+        return [container for container in self._containers if self._roles[container.name] in roles]
+
+    async def _run_in_order(self, group: asyncio.TaskGroup) -> None:
+        """The containers' tasks belong to `group`, so cancelling this only keeps more from starting."""
+        apps = []
+        for index, container in enumerate(self._containers):
+            role = self._roles[container.name]
+            is_past = index < self._resume_at
+            if role is Role.INIT and is_past:
+                continue
+            task = group.create_task(container.keep_running())
+            if role is Role.APP:
+                apps.append(task)
+            elif role is Role.SIDECAR and not is_past:
+                await container.started.wait()
+            elif role is Role.INIT:
+                await asyncio.wait([task])
+                if container.has_failed:
+                    break
+        if apps:
+            await asyncio.wait(apps)
+        self.ran_to_its_end = not self._over.is_set()
+        self._over.set()
+
+    async def _stop_in_order(self) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self.manifest.grace_s
+        await asyncio.gather(*(each.stop(deadline) for each in self._with_role(Role.INIT, Role.APP)))
+        for sidecar in reversed(self._with_role(Role.SIDECAR)):
+            await sidecar.stop(max(deadline, loop.time() + min(_SIDECAR_GRACE_S, self.manifest.grace_s)))
