@@ -1,0 +1,1 @@
+"""Keeps host services and interrupts off exclusive CPUs, and can put everything back."""

@@ -1,0 +1,46 @@
+"""The CPUs that host services use where no cpuset holds them back.
+
+Writing a cpuset hands all of its CPUs to every task in it. A fence that merely left out the exclusive
+CPUs would therefore spread services over CPUs that their inherited affinity had kept them off.
+"""
+
+import re
+from pathlib import Path
+
+from cpuwarden.core.cpuset import NO_CPUS, CpuSet
+from cpuwarden.core.errors import InputError
+from cpuwarden.core.settings import Settings
+from cpuwarden.core.topology import Topology
+from cpuwarden.linux.cgroup_mounts import cgroup_of
+from cpuwarden.linux.cgroupfs import Cgroups
+from cpuwarden.linux.cpusets import effective_cpus
+from cpuwarden.linux.filetree import FileTree, FolderTree
+from cpuwarden.linux.sysfs import read_cpu_list
+
+# From this version on, an affinity that was set on purpose outlasts a change of cpuset.
+_KEEPS_AFFINITY = (6, 2)
+
+
+def open_room(cgroups: Cgroups, settings: Settings, topology: Topology, root: Path) -> CpuSet:
+    tree = FolderTree(root)
+    try:
+        possible = read_cpu_list(tree, "/sys/devices/system/cpu/possible") or topology.online
+    except InputError:
+        possible = topology.online
+    shunned = topology.isolated | _shunned_by_init(cgroups, tree)
+    if settings.allowed_cpus is not None:
+        # Isolated CPUs that are left to others may well be running a host service on purpose.
+        shunned -= topology.isolated - settings.allowed_cpus
+    return possible - shunned if topology.online - shunned else possible
+
+
+def _shunned_by_init(cgroups: Cgroups, tree: FileTree) -> CpuSet:
+    """What PID 1 keeps off, as with systemd's `CPUAffinity=`, where the kernel would forget that."""
+    release = re.match(r"(\d+)\.(\d+)", tree.read("/proc/sys/kernel/osrelease") or "")
+    if release is None or (int(release[1]), int(release[2])) >= _KEEPS_AFFINITY:
+        return NO_CPUS
+    affinity = re.search(
+        r"^Cpus_allowed_list:\s*([0-9,-]+)$", tree.read("/proc/1/status") or "", re.MULTILINE
+    )
+    cpuset = effective_cpus(cgroups, cgroup_of(tree.read("/proc/1/cgroup") or "", "cpuset") or "/")
+    return cpuset - CpuSet.parse(affinity[1]) if affinity and cpuset else NO_CPUS
