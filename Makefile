@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 
-.PHONY: run test check
+JOBS ?= 2
+
+.PHONY: run test check lab lab-full cluster-test
 
 run: $(VENV)
 	$(BIN)/python examples/demo.py
@@ -15,6 +17,15 @@ check: $(VENV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lab: $(VENV)
+	$(BIN)/python -m lab --jobs $(JOBS)
+
+lab-full: $(VENV)
+	$(BIN)/python -m lab --jobs $(JOBS) --full
+
+cluster-test: $(VENV)
+	$(BIN)/python -m tests.cluster -q
 
 $(VENV): requirements.txt
 	$(PYTHON) -m venv .venv

@@ -85,6 +85,9 @@ class Manager(Protocol):
 
     def remove_container(self, instance_id: str) -> None: ...
 
+    def admitted_as(self, pod_uid: str) -> Pod | None:
+        """The description in force, which lags behind `update_pod` while a resize waits for room."""
+
     def allowed_cpus(self, pod_uid: str, name: str) -> CpuSet:
         """What a container may run on now; empty if the pod is unknown."""
 

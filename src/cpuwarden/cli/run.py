@@ -1,0 +1,32 @@
+"""`cpuwarden run`: static pods as host processes."""
+
+from pathlib import Path
+
+import click
+
+from cpuwarden.cli.options import PATH, config_option, listen_option, state_dir_option
+from cpuwarden.cli.output import print_warnings
+from cpuwarden.formats.address import Address
+from cpuwarden.node.logs import start_logging
+from cpuwarden.node.standalone import run_pods
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", type=PATH, required=False)
+@config_option
+@state_dir_option
+@listen_option
+@click.option("--exit-when-done", is_flag=True, help="End when every pod has finished.")
+def run(
+    folder: Path | None,
+    config: tuple[Path, ...],
+    state_dir: Path,
+    listen: Address | None,
+    exit_when_done: bool,
+) -> None:
+    """Run the static pods in DIR as host processes, and manage their CPUs.
+
+    DIR defaults to staticPodPath. Only containers with `image: host` are started.
+    """
+    start_logging()
+    print_warnings(run_pods(folder, config, state_dir, listen, exit_when_done=exit_when_done))

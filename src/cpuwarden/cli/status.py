@@ -1,0 +1,61 @@
+"""`cpuwarden status`: what is granted, beside what the kernel enforces."""
+
+from pathlib import Path
+
+import click
+import msgspec
+
+from cpuwarden.cli.options import kubeconfig_option, state_dir_option
+from cpuwarden.core.errors import WardenError
+from cpuwarden.formats.status import Report, encode
+from cpuwarden.node.client import ask_for_report
+
+
+@click.command()
+@state_dir_option
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["text", "json", "svg", "checkpoint"]),
+    default="text",
+    show_default=True,
+    help="`checkpoint` is a cpu_manager_state for a kubelet that is to take over.",
+)
+@click.option("--watch", is_flag=True, help="A live map with each CPU's load.")
+@click.option("--cluster", is_flag=True, help="Every node that has an agent, from the API server.")
+@kubeconfig_option
+def status(state_dir: Path, output: str, watch: bool, cluster: bool, kubeconfig: Path | None) -> None:
+    """Show what a running `run` or `agent` has granted, beside what the kernel enforces."""
+    if watch and (cluster or output != "text"):
+        raise click.UsageError("--watch draws this node's map; leave out --cluster and -o")
+    if cluster and output not in ("text", "json"):
+        raise click.UsageError("--cluster prints text or json")
+    if cluster:
+        from cpuwarden.cli.cluster_status import show_cluster
+
+        show_cluster(kubeconfig, output == "json")
+    elif output == "json":
+        click.echo(msgspec.json.format(encode(ask_for_report(state_dir).status)))
+    elif output == "checkpoint":
+        click.echo(_checkpoint(ask_for_report(state_dir)), nl=False)
+    else:
+        _draw(state_dir, svg=output == "svg", watch=watch)
+
+
+def _checkpoint(report: Report) -> str:
+    if report.checkpoint is None or not report.status.ready:
+        remedy = "wait until `cpuwarden status` lists the node's containers"
+        raise WardenError("cpuwarden does not know this node's containers at present", remedy=remedy)
+    return report.checkpoint
+
+
+def _draw(state_dir: Path, *, svg: bool, watch: bool) -> None:
+    # Imported here so that scripts never wait for the terminal library.
+    from cpuwarden.cli.views import status_text
+
+    if svg:
+        click.echo(status_text.status_svg(ask_for_report(state_dir).status))
+    elif watch:
+        status_text.watch_status(lambda: ask_for_report(state_dir).status)
+    else:
+        status_text.print_status(ask_for_report(state_dir).status)

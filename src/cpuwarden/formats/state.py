@@ -1,0 +1,77 @@
+"""`state.json`. Every later release must open what this one writes: add fields with defaults, or migrate."""
+
+from typing import Any
+
+import msgspec
+
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.errors import InputError
+from cpuwarden.core.settings import CgroupDriver
+
+STATE_FILE = "state.json"
+FORMAT_VERSION = 1
+
+
+class SavedPod(msgspec.Struct, frozen=True):
+    name: str
+    cpus: dict[str, CpuSet]
+    """By container."""
+    lost: dict[str, CpuSet] = {}
+    """What containers that may not move are waiting to get back."""
+    cgroups: dict[str, str] = {}
+    """Where each pinned container last ran, for `doctor`."""
+
+
+class SavedChoice(msgspec.Struct, frozen=True):
+    cpus: CpuSet | None
+    expected: list[CpuSet]
+
+
+class SavedQuota(msgspec.Struct, frozen=True):
+    quota_us: int
+    period_us: int
+
+
+class SavedTree(msgspec.Struct, frozen=True):
+    """What `release` needs to know about the cgroups."""
+
+    root: str
+    driver: CgroupDriver
+    choices: dict[str, SavedChoice] = {}
+    """What workloads chose for their own child cgroups, by path."""
+    lifted_quotas: dict[str, SavedQuota] = {}
+
+
+class SavedState(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    pods: dict[str, SavedPod] = {}
+    """By UID, oldest first. Only pods that hold CPUs."""
+    tree: SavedTree | None = None
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+def render_state(state: SavedState) -> bytes:
+    return msgspec.json.encode(state, enc_hook=str) + b"\n"
+
+
+def parse_state(data: bytes | str, source: str) -> SavedState:
+    try:
+        version = msgspec.json.decode(data, type=_Header).version
+        if version != FORMAT_VERSION:
+            remedy = f"this release reads format {FORMAT_VERSION}"
+            raise InputError(f"the state has format {version}", remedy=remedy)
+        return msgspec.json.decode(data, type=SavedState, dec_hook=decode_cpus)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"the state is damaged: {error}", source=source) from error
+    except InputError as error:
+        raise error.located(source) from error
+
+
+def decode_cpus(kind: type, value: Any) -> CpuSet:
+    """A msgspec hook for fields of type `CpuSet`."""
+    if kind is not CpuSet or not isinstance(value, str):
+        raise TypeError("expected a CPU list")
+    return CpuSet.parse(value)

@@ -1,0 +1,59 @@
+"""What a running manager tells `status`. The field names are the JSON keys."""
+
+from enum import StrEnum
+
+import msgspec
+
+from cpuwarden.core.cpuset import NO_CPUS, CpuSet
+from cpuwarden.formats.state import decode_cpus
+
+SOCKET_FILE = "cpuwarden.sock"
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    DEGRADED = "degraded"
+    EXITED = "exited"
+
+
+class ContainerStatus(msgspec.Struct, frozen=True):
+    pod: str
+    container: str
+    state: State
+    exclusive: bool
+    cpus: CpuSet
+    """What it was granted: its own CPUs, the shared pool, or both."""
+    effective: CpuSet
+    """What the kernel lets it run on."""
+    message: str
+    pid: int | None
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    usable: CpuSet = NO_CPUS
+    reserved: CpuSet = NO_CPUS
+    shared: CpuSet = NO_CPUS
+    enforcement: str
+    runtime: str | None = None
+    ready: bool = False
+    """Whether it has heard from the runtime and is enforcing."""
+    drift_repairs: int = 0
+    notes: list[str] = []
+    containers: list[ContainerStatus] = []
+
+
+class Report(msgspec.Struct, frozen=True):
+    """The one message on the owner's socket."""
+
+    status: Status
+    checkpoint: str | None = None
+    """The same grants as a kubelet's `cpu_manager_state`."""
+
+
+def encode(document: Status | Report) -> bytes:
+    return msgspec.json.encode(document, enc_hook=str)
+
+
+def decode_report(data: bytes) -> Report:
+    return msgspec.json.decode(data, type=Report, dec_hook=decode_cpus)

@@ -1,0 +1,176 @@
+"""The node's pods and containers as the runtime reports them, and the ledger that goes with them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.ledger import Ledger, Tenant
+from cpuwarden.core.pods import Container, Pod, Role
+from cpuwarden.core.pools import Pools
+from cpuwarden.core.refit import Move, refit
+from cpuwarden.core.wishes import exclusive_count
+from cpuwarden.formats.state import SavedPod
+from cpuwarden.runtimes.contract import Instance, Phase, Sandbox
+
+
+class Book:
+    """Reports only change the lists. `settle` then brings the ledger up to date with them."""
+
+    def __init__(
+        self, pools: Pools, hints: Mapping[str, SavedPod], pinned_to: Callable[[Instance], CpuSet | None]
+    ) -> None:
+        self.ledger = Ledger(pools)
+        self.sandboxes: dict[str, Sandbox] = {}
+        self.hints = dict(hints)
+        """Saved grants that nobody has claimed yet; after a reboot their pods come back one by one."""
+        self.late: set[tuple[str, str]] = set()
+        """The containers, by pod UID and name, that were running before they had their CPUs."""
+        self._pinned_to = pinned_to
+        self._instances: dict[str, dict[str, Instance]] = {}
+        self._pod_of: dict[str, str] = {}
+        self._changed: dict[str, None] = {}
+
+    def replace_all(self, sandboxes: Sequence[Sandbox], instances: Sequence[Instance]) -> None:
+        for uid in self.sandboxes.keys() - {sandbox.pod.uid for sandbox in sandboxes}:
+            self.remove_pod(uid)
+        for instance_id in self._pod_of.keys() - {instance.id for instance in instances}:
+            self.remove_instance(instance_id)
+        for sandbox in sandboxes:
+            self.put_pod(sandbox)
+        for instance in instances:
+            self.put_instance(instance)
+
+    def put_pod(self, sandbox: Sandbox) -> None:
+        if self.sandboxes.get(sandbox.pod.uid) != sandbox:
+            self.sandboxes[sandbox.pod.uid] = sandbox
+            self._changed[sandbox.pod.uid] = None
+
+    def remove_pod(self, uid: str) -> None:
+        self.sandboxes.pop(uid, None)
+        self.hints.pop(uid, None)
+        self._changed.pop(uid, None)
+        self.late = {key for key in self.late if key[0] != uid}
+        for instance_id in self._instances.pop(uid, {}):
+            del self._pod_of[instance_id]
+        if uid in self.ledger.tenants:
+            self.ledger = self.ledger.without(uid)
+
+    def put_instance(self, instance: Instance) -> None:
+        """A late report about a pod that has gone is dropped."""
+        if instance.pod_uid not in self.sandboxes:
+            return
+        instances = self._instances.setdefault(instance.pod_uid, {})
+        if instances.get(instance.id) != instance:
+            instances[instance.id] = instance
+            self._pod_of[instance.id] = instance.pod_uid
+            self._changed[instance.pod_uid] = None
+
+    def remove_instance(self, instance_id: str) -> None:
+        if (uid := self._pod_of.pop(instance_id, None)) is not None:
+            del self._instances[uid][instance_id]
+
+    def instances_of(self, uid: str) -> list[Instance]:
+        return list(self._instances.get(uid, {}).values())
+
+    def live_instances(self) -> Iterator[Instance]:
+        for instances in self._instances.values():
+            yield from (instance for instance in instances.values() if instance.phase is not Phase.EXITED)
+
+    def current_instance(self, uid: str, name: str) -> Instance | None:
+        """The one that runs, or else the last one reported."""
+        named = [instance for instance in reversed(self.instances_of(uid)) if instance.name == name]
+        return min(named, key=lambda instance: instance.phase is Phase.EXITED, default=None)
+
+    def holders(self) -> Iterator[tuple[str, Tenant]]:
+        return ((uid, tenant) for uid, tenant in self.ledger.tenants.items() if any(tenant.grants.values()))
+
+    def saved_pods(self) -> dict[str, SavedPod]:
+        saved = {uid: hint for uid, hint in self.hints.items() if uid not in self.ledger.tenants}
+        for uid, tenant in self.ledger.tenants.items():
+            if tenant.grants or tenant.lost:
+                cgroups = {it.name: it.cgroup for it in self.instances_of(uid) if it.name in tenant.grants}
+                saved[uid] = SavedPod(tenant.pod.full_name, dict(tenant.grants), dict(tenant.lost), cgroups)
+        return saved
+
+    def enter(self, sandbox: Sandbox, ledger: Ledger) -> None:
+        """Record an admission: `ledger` is this book's with the pod added."""
+        uid = sandbox.pod.uid
+        self.sandboxes[uid] = sandbox
+        self.ledger = ledger
+        if hint := self.hints.pop(uid, None):
+            tenant = ledger.tenants[uid]
+            hinted = ledger.with_tenant(replace(tenant, grants={**tenant.grants, **hint.cpus}))
+            trial = refit(ledger.pools, hinted.tenants.values())
+            if not trial.moves:
+                self.ledger = trial.ledger
+
+    def settle(self, pools: Pools) -> tuple[Move, ...]:
+        """Keep each placement that still holds, move the rest, and try again whatever fell short."""
+        before = self.ledger.tenants
+        reported = ((uid, self._tenant(uid, pools)) for uid in self._changed)
+        updated = {uid: tenant for uid, tenant in reported if tenant and tenant != before.get(uid)}
+        self._changed.clear()
+        new_pools = pools is not self.ledger.pools
+        if not (updated or new_pools or any(tenant.shortfalls for tenant in before.values())):
+            return ()
+        # Where two claim one CPU the earlier keeps it, and what was saved has the better claim.
+        arrivals = sorted(updated, key=lambda uid: (uid not in self.hints, not updated[uid].grants))
+        tenants = {**before, **{uid: updated[uid] for uid in arrivals}}
+        # Most pods are shared and stay so, and leaving them out keeps a reply quick.
+        concerned = [
+            tenant
+            for uid, tenant in tenants.items()
+            if new_pools or uid in updated or tenant.grants or tenant.shortfalls
+        ]
+        fitted = refit(pools, concerned)
+        settled = {**tenants, **fitted.ledger.tenants}
+        if new_pools or settled != before:
+            self.ledger = Ledger(pools, settled)
+        self.late.update(
+            (move.pod.uid, move.container)
+            for move in fitted.moves
+            if not move.before and move.pod.uid not in before and self._runs(move.pod.uid, move.container)
+        )
+        return fitted.moves
+
+    def _runs(self, uid: str, name: str) -> bool:
+        instance = self.current_instance(uid, name)
+        return instance is not None and instance.phase is Phase.RUNNING
+
+    def _tenant(self, uid: str, pools: Pools) -> Tenant | None:
+        """A pod gets CPUs only once it has a container: until then its devices may be unknown."""
+        tenant, pod = self.ledger.tenants.get(uid), self.sandboxes[uid].pod
+        hint = self.hints.get(uid) or SavedPod(pod.full_name, {})
+        if tenant is None and not self._instances.get(uid):
+            return None
+        grants = dict(tenant.grants) if tenant else {}
+        for container in pod.containers:
+            is_new = tenant is None or tenant.pod.container(container.name) is None
+            # The kernel is the truth; what was saved serves where the kernel shows no pinning.
+            if is_new and (found := self._pinned(pod, container, pools) or hint.cpus.get(container.name)):
+                grants[container.name] = found
+        tenant = tenant or Tenant(pod, lost=hint.lost)
+        return replace(tenant, pod=pod, grants=grants, finished=self._finished(pod, tenant.finished))
+
+    def _pinned(self, pod: Pod, container: Container, pools: Pools) -> CpuSet | None:
+        """The CPUs that it already runs on, if they are as many as it asks for."""
+        count = exclusive_count(pools, pod, container)
+        instance = self.current_instance(pod.uid, container.name)
+        if not count or instance is None or instance.phase is Phase.EXITED:
+            return None
+        cpus = self._pinned_to(instance)
+        return cpus if cpus and len(cpus) == count else None
+
+    def _finished(self, pod: Pod, before: frozenset[str]) -> frozenset[str]:
+        """Some runtimes give no exit code, but a later container starts only after an init succeeds."""
+        finished = set()
+        later_started = later_live = False
+        for container in reversed(pod.containers):
+            instance = self.current_instance(pod.uid, container.name)
+            live = instance is not None and instance.phase is not Phase.EXITED
+            succeeded = later_started or container.name in before or (instance and instance.exit_code == 0)
+            if container.role is Role.INIT and (later_live or (succeeded and not live)):
+                finished.add(container.name)
+            later_started = later_started or instance is not None
+            later_live = later_live or live
+        return frozenset(finished)

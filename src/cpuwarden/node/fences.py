@@ -1,0 +1,170 @@
+"""Bring the cpusets beneath `kubepods` to their targets."""
+
+import posixpath
+from collections.abc import Callable, Mapping
+
+from cpuwarden.core.cgroup_names import CgroupNames
+from cpuwarden.core.cgroup_tree import Choice, Level, Method, Needs, Target, desired_tree
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.cpuset_writes import Write, choices_after, order_writes
+from cpuwarden.core.pods import Qos
+from cpuwarden.core.settings import CgroupDriver
+from cpuwarden.formats.state import SavedChoice
+from cpuwarden.linux.cgroupfs import Cgroups
+from cpuwarden.linux.cpusets import VANISHED, read_tree, return_stray_tasks, write_cpus
+from cpuwarden.linux.systemd import Systemd
+from cpuwarden.node.enforcement import Fault, Outcome
+
+# A cgroup that appears between the reading and the writing can make a v1 write fail, so look again.
+_ROUNDS = 3
+
+
+class Fences:
+    def __init__(
+        self, cgroups: Cgroups, names: CgroupNames, systemd: Systemd | None, saved: Mapping[str, SavedChoice]
+    ) -> None:
+        self._cgroups = cgroups
+        self._names = names
+        # systemd manages the cpuset controller on v2 only.
+        self._systemd = systemd if cgroups.version == 2 and names.driver is CgroupDriver.SYSTEMD else None
+        self._choices = {path: Choice(it.cpus, frozenset(it.expected)) for path, it in saved.items()}
+        self._verified: dict[str, CpuSet] = {}
+        self._untold: dict[str, CpuSet] = {}
+        self._may_have_strays = True
+        self.systemd_trouble: str | None = None
+
+    @property
+    def saved_choices(self) -> dict[str, SavedChoice]:
+        return {
+            path: SavedChoice(choice.cpus, sorted(choice.expected, key=str))
+            for path, choice in self._choices.items()
+        }
+
+    def preview(self, needs: Needs) -> list[Write]:
+        tree = self.observe(needs, thorough=True)
+        return order_writes(tree, needs.usable) if tree else []
+
+    def observe(self, needs: Needs, *, thorough: bool) -> Target | None:
+        # On v2 nothing beneath a fence can leave it, so only the way to pinned containers matters.
+        opened = {
+            self._names.kubepods,
+            *needs.pinned_pods,
+            *(posixpath.dirname(path) for path in needs.pinned_pods),
+        }
+        tree = read_tree(self._cgroups, self._names.kubepods, lambda path: thorough or path in opened)
+        return desired_tree(tree, needs, self._choices) if tree else None
+
+    def enforce(self, needs: Needs, save: Callable[[], None], *, thorough: bool) -> Outcome:
+        thorough = thorough or self._cgroups.version == 1
+        outcome = Outcome()
+        errors: dict[str, OSError] = {}
+        tried: list[Write] = []
+        tree = self.observe(needs, thorough=thorough)
+        if tree is None:
+            return outcome
+        drifted = self._drifted(tree)
+        emptied = self._emptied(tree)
+        for _ in range(_ROUNDS):
+            writes = order_writes(tree, needs.usable)
+            self._remember(choices_after(tree, writes), save, thorough=thorough)
+            if not writes or writes == tried:
+                break
+            tried = writes
+            errors = self.write_all(writes)
+            outcome.writes += len(writes) - len(errors)
+            tree = self.observe(needs, thorough=thorough) or tree
+        outcome.faults = self._read_back(tree, errors, thorough=thorough)
+        outcome.drifted = [path for path in drifted if path in self._verified]
+        outcome.writes += return_stray_tasks(self._cgroups, emptied)
+        if thorough:
+            self._retell_systemd()
+        return outcome
+
+    def write_all(self, writes: list[Write]) -> dict[str, OSError]:
+        """Go on past a failure: the other cgroups must still leave the exclusive CPUs."""
+        errors = {}
+        for write in writes:
+            # systemd first, or it would later put its older value over ours.
+            self.tell_systemd(write.path, write.cpus)
+            try:
+                write_cpus(self._cgroups, write.path, write.cpus, top=self._names.kubepods)
+            except OSError as error:
+                if error.errno not in VANISHED or self._cgroups.cpuset.exists(write.path):
+                    errors[write.path] = error
+        return errors
+
+    def tell_systemd(self, path: str, cpus: CpuSet) -> None:
+        """Set the property on our slices. On a container's scope it would rewrite the device rules."""
+        if self._systemd is None or not self._is_slice(path):
+            return
+        self._untold.pop(path, None)
+        try:
+            if self._cgroups.cpuset.exists(path):
+                self._systemd.set_allowed_cpus(posixpath.basename(path), cpus)
+        except OSError as error:
+            self._untold[path] = cpus
+            self.systemd_trouble = (
+                f"a daemon-reload would undo some fences until the next pass: {error.strerror}"
+            )
+        if not self._untold:
+            self.systemd_trouble = None
+
+    def _is_slice(self, path: str) -> bool:
+        """A container that runs its own systemd has slices too, which are not the host's."""
+        parents = {self._names.root, *(self._names.qos(qos) for qos in Qos)}
+        return path.endswith(".slice") and posixpath.dirname(path) in parents
+
+    def _retell_systemd(self) -> None:
+        for path, cpus in list(self._untold.items()):
+            self.tell_systemd(path, cpus)
+
+    def _remember(self, choices: Mapping[str, Choice], save: Callable[[], None], *, thorough: bool) -> None:
+        merged = dict(choices) if thorough else {**self._choices, **choices}
+        if merged != self._choices:
+            self._choices = merged
+            save()
+
+    def _drifted(self, tree: Target) -> list[str]:
+        return [
+            target.cgroup.path
+            for target in tree.walk()
+            if target.method is Method.SET
+            and target.cgroup.configured != target.cpus == self._verified.get(target.cgroup.path)
+        ]
+
+    def _emptied(self, tree: Target) -> list[str]:
+        """The cgroups that hotplug may have thrown tasks out of. At the start any container may be one."""
+        if self._cgroups.version == 2:
+            return []
+        first, self._may_have_strays = self._may_have_strays, False
+        return [
+            target.cgroup.path
+            for target in tree.walk()
+            if target.method is Method.SET
+            and target.level in (Level.CONTAINER, Level.WORKLOAD)
+            and (not target.cgroup.configured or (first and target.level is Level.CONTAINER))
+        ]
+
+    def _read_back(self, tree: Target, errors: Mapping[str, OSError], *, thorough: bool) -> list[Fault]:
+        if thorough:
+            self._verified = {}
+        faults = []
+        for target in tree.walk():
+            cgroup = target.cgroup
+            if target.level is Level.WORKLOAD:
+                continue
+            if cgroup.effective == target.cpus:
+                self._verified[cgroup.path] = target.cpus
+                continue
+            self._verified.pop(cgroup.path, None)
+            message = f"{cgroup.path} has CPUs {cgroup.effective or 'none'} instead of {target.cpus}"
+            faults.append(
+                Fault(cgroup.path, cgroup.effective - target.cpus, message + _cause(target, errors))
+            )
+        return faults
+
+
+def _cause(target: Target, errors: Mapping[str, OSError]) -> str:
+    """The deepest failed write at or beneath a cgroup, since it is the one that blocks the others."""
+    failed = [errors[below.cgroup.path] for below in target.walk() if below.cgroup.path in errors]
+    return f" ({failed[-1].filename}: {failed[-1].strerror})" if failed else ""

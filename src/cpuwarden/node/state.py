@@ -1,0 +1,90 @@
+"""The state folder: its lock, and a state file that is only ever a hint."""
+
+import fcntl
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cpuwarden.core.errors import InputError, WardenError
+from cpuwarden.formats.state import STATE_FILE, SavedState, parse_state, render_state
+from cpuwarden.linux.atomic_file import write_atomically
+from cpuwarden.linux.ownership import require_root_only
+
+log = logging.getLogger(__name__)
+
+_MAX_STATE_BYTES = 64 * 2**20
+
+
+@contextmanager
+def lock_state_dir(folder: Path) -> Iterator[None]:
+    """Create the folder if need be, and keep every other manager out of it."""
+    try:
+        # Workloads of other users must be able to reach their CPU files inside.
+        folder.mkdir(mode=0o711, parents=True, exist_ok=True)
+        # What the folder holds tells root which processes to signal and which cgroups to write.
+        require_root_only(folder)
+        # Read-only access is enough for a lock, so a disk that has turned read-only stops nothing.
+        descriptor = os.open(folder / "lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    except OSError as error:
+        problem = f"cannot use the state folder: {error.strerror}"
+        raise InputError(problem, remedy="choose another with --state-dir", source=str(folder)) from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            problem = f"another cpuwarden is already running on the state folder {folder}"
+            raise WardenError(problem, remedy="stop it first") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class StateStore:
+    def __init__(self, folder: Path, *, read_only: bool = False) -> None:
+        self._path = folder / STATE_FILE
+        self._read_only = read_only
+        self._on_disk: SavedState | None = None
+        self.trouble: str | None = None
+        """Why the last save failed."""
+
+    def load(self) -> SavedState:
+        try:
+            with self._path.open("rb") as file:
+                self._on_disk = parse_state(file.read(_MAX_STATE_BYTES), str(self._path))
+        except FileNotFoundError:
+            pass
+        except (OSError, InputError) as error:
+            self._set_aside(error)
+        return self._on_disk or SavedState()
+
+    def save(self, state: SavedState) -> None:
+        """A failure is kept in `trouble` and tried again: enforcing matters more than remembering."""
+        if self._read_only or (state == self._on_disk and self.trouble is None):
+            return
+        try:
+            write_atomically(self._path, render_state(state))
+        except OSError as error:
+            self.trouble = (
+                f"cannot save {self._path}: {error.strerror}; CPUs are still enforced, "
+                "and a restart will read them from the kernel"
+            )
+        else:
+            self._on_disk, self.trouble = state, None
+
+    def _set_aside(self, cause: Exception) -> None:
+        log.warning("ignoring the saved state, and reading placements from the kernel: %s", cause)
+        if self._read_only:
+            return
+        aside = self._path.with_name(f"{STATE_FILE}.corrupt")
+        copies = 1
+        while os.path.lexists(aside):
+            copies += 1
+            aside = self._path.with_name(f"{STATE_FILE}.corrupt.{copies}")
+        try:
+            self._path.rename(aside)
+        except OSError as error:
+            log.warning("cannot set %s aside: %s", self._path, error.strerror)
+        else:
+            log.warning("the unreadable state is kept as %s", aside)
