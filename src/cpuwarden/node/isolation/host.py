@@ -1,7 +1,6 @@
 """`isolateHost`: host services leave exclusive CPUs, through systemd's slices or the system cgroup."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Final
@@ -10,7 +9,6 @@ from cpuwarden.core.cgroup_names import CgroupNames, is_within
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.settings import Settings
 from cpuwarden.core.topology import Topology
-from cpuwarden.linux.cgroup_setup import processes_in
 from cpuwarden.linux.cgroupfs import Cgroups
 from cpuwarden.linux.cpusets import VANISHED, effective_cpus, read_tree
 from cpuwarden.linux.system_cgroup import SystemCgroup
@@ -24,8 +22,6 @@ HOST_UNITS: Final = ("/system.slice", "/user.slice", "/init.scope", "/machine.sl
 OWN_SYSTEM_CGROUP: Final = "/system"
 
 _MADE_SYSTEM_CGROUP = "made the system cgroup"
-# A process can fork between the listing and its move.
-_MOVING_ROUNDS = 5
 
 
 class HostFence:
@@ -80,8 +76,11 @@ class HostFence:
         if not self._cgroups.cpuset.exists(OWN_SYSTEM_CGROUP):
             self._journal.deeds.add(_MADE_SYSTEM_CGROUP)
             self._journal.save()
+        return self._system_cgroup().sweep()
+
+    def _system_cgroup(self) -> SystemCgroup:
         cpuset_only = Cgroups(self._cgroups.version, {"cpuset": self._cgroups.cpuset})
-        return SystemCgroup(cpuset_only, OWN_SYSTEM_CGROUP, self._root / "proc").sweep()
+        return SystemCgroup(cpuset_only, OWN_SYSTEM_CGROUP, self._root / "proc")
 
     def _cgroups_of(self, homes: tuple[str, ...]) -> list[str]:
         """Parents first. v1 narrows no child by itself, and refuses to narrow its parent past it."""
@@ -126,7 +125,6 @@ class HostFence:
 
     def _dissolve(self) -> list[str]:
         """Return the processes to the top cgroup, where they came from, and remove ours."""
-        hierarchy = self._cgroups.cpuset
         self._journal.deeds.remove(_MADE_SYSTEM_CGROUP)
         saved = self._journal.masks.get(OWN_SYSTEM_CGROUP)
         if saved is not None and not self._whole_machine() <= saved.room:
@@ -134,16 +132,7 @@ class HostFence:
                 f"the cgroup {OWN_SYSTEM_CGROUP} stays: in the top cgroup its processes would spread "
                 "over CPUs that they were kept off"
             ]
-        try:
-            for _ in range(_MOVING_ROUNDS):
-                for pid in processes_in(hierarchy, OWN_SYSTEM_CGROUP) - {0}:
-                    with suppress(ProcessLookupError):
-                        hierarchy.write("/", "cgroup.procs", str(pid))
-            hierarchy.remove(OWN_SYSTEM_CGROUP)
-        except OSError as error:
-            if error.errno not in VANISHED:
-                return [f"the cgroup {OWN_SYSTEM_CGROUP} stays, with its CPUs back: {error.strerror}"]
-        return []
+        return self._system_cgroup().undo()
 
     def _whole_machine(self) -> CpuSet:
         return effective_cpus(self._cgroups, "/") or CpuSet()
