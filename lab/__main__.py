@@ -50,7 +50,7 @@ def main(
             disk = stage.write_disk({need for wish in wishes for need in wish.needs})
             print(f"lab: {len(wishes)} tests in {len(boots)} boots, once a core is free; logs in {logs}")
             sys.stdout.flush()
-            results = run_boots(boots, disk, logs, jobs, ["-x"] if stop_early else [])
+            results = run_boots(boots, disk, logs, jobs, stop_early=stop_early)
     except LabError as error:
         print(f"lab: {error}", file=sys.stderr)
         sys.exit(2)

@@ -30,7 +30,7 @@ def new_log_folder() -> Path:
 
 
 def run_boots(
-    boots: Sequence[Boot], work_disk: Path, logs: Path, jobs: int, pytest_options: Sequence[str]
+    boots: Sequence[Boot], work_disk: Path, logs: Path, jobs: int, *, stop_early: bool
 ) -> dict[str, list[Result]]:
     """The results of each boot, by its name."""
     install_packages("qemu-system-x86")
@@ -40,7 +40,7 @@ def run_boots(
     for boot in boots:
         out = logs / boot.name
         command = qemu.command(boot.guest, kernel_for(boot.guest.cgroup), disks, out)
-        waiting.put((boot.name, Session(boot, command, out)))
+        waiting.put((boot.name, Session(boot, command, out, stop_early=stop_early)))
 
     def work_on(core: int) -> None:
         while not waiting.empty():
@@ -49,7 +49,7 @@ def run_boots(
                     name, session = waiting.get_nowait()
                 except Empty:
                     return
-                results[name] = session.run(core, pytest_options)
+                results[name] = session.run(core)
 
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(work_on, cores.choose_cores(jobs)))

@@ -17,16 +17,17 @@ SILENCE_LIMIT_S = 1800
 
 
 class Session:
-    def __init__(self, boot: Boot, command: Sequence[str], out: Path) -> None:
+    def __init__(self, boot: Boot, command: Sequence[str], out: Path, *, stop_early: bool) -> None:
         self._boot = boot
         self._command = command
         self._out = out
+        self._stop_early = stop_early
         self._reader = ResultReader(out / "results.jsonl")
         self._results: list[Result] = []
 
-    def run(self, core: int, pytest_options: Sequence[str]) -> list[Result]:
+    def run(self, core: int) -> list[Result]:
         """A boot that hangs is tried again. Tests that have started never are."""
-        self._write_orders(pytest_options)
+        self._write_orders()
         started = time.monotonic()
         for _attempt in range(BOOT_ATTEMPTS):
             self._say(f"booting on core {core} for {len(self._boot.tests)} tests")
@@ -37,10 +38,12 @@ class Session:
         self._say(f"done in {time.monotonic() - started:.0f} s")
         return self._results
 
-    def _write_orders(self, pytest_options: Sequence[str]) -> None:
+    def _write_orders(self) -> None:
         self._out.mkdir(parents=True)
         (self._out / "guest.json").write_text(self._boot.guest.to_json())
-        options = [*PYTEST_OPTIONS, "-p", "lab.reporting", "--verbose", "--tb=short", "-rN", *pytest_options]
+        options = [*PYTEST_OPTIONS, "-p", "lab.reporting", "--verbose", "--tb=short", "-rN"]
+        if self._stop_early:
+            options.append("--exitfirst")
         (self._out / "arguments").write_text("\0".join([*options, *self._boot.tests]))
 
     def _power_on(self, core: int) -> None:
@@ -82,6 +85,8 @@ class Session:
 
     def _account_for_the_rest(self) -> None:
         """A guest that stopped early, or proved nothing, must not look like a success."""
+        if self._stop_early and any(result.outcome == "failed" for result in self._results):
+            return
         finished = {result.test for result in self._results}
         missing = [test for test in self._boot.tests if test not in finished]
         if missing:

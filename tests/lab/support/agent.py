@@ -1,0 +1,62 @@
+"""`cpuwarden agent` as an operator starts it: it finds the kubelet and the runtime by itself."""
+
+import http.client
+import json
+from pathlib import Path
+
+from tests.lab.support.daemon import Daemon
+from tests.lab.support.waiting import wait_for
+
+CONFIG = Path("/etc/cpuwarden/warden.conf")
+STATE_DIR = Path("/var/lib/cpuwarden")
+LISTEN = "127.0.0.1:9844"
+
+
+class Agent(Daemon):
+    """Keywords are WardenConfiguration fields. `start` waits for /readyz."""
+
+    def __init__(self, *flags, **settings):
+        super().__init__("agent", "cpuwarden", "agent", f"--config={CONFIG}", f"--listen={LISTEN}", *flags)
+        self.settings = {"apiVersion": "cpuwarden/v1", "kind": "WardenConfiguration", **settings}
+
+    def write_config(self):
+        CONFIG.parent.mkdir(exist_ok=True)
+        draft = CONFIG.with_suffix(".draft")
+        draft.write_text(json.dumps(self.settings))
+        draft.rename(CONFIG)
+
+    def launch(self):
+        self.write_config()
+        return super().launch()
+
+    def is_ready(self):
+        return self.get("/readyz") is not None
+
+    def get(self, route):
+        """The body of a good answer, or None."""
+        connection = http.client.HTTPConnection(LISTEN, timeout=30)
+        try:
+            connection.request("GET", route)
+            response = connection.getresponse()
+            return response.read().decode() if response.status == http.HTTPStatus.OK else None
+        except ConnectionError:
+            return None
+        finally:
+            connection.close()
+
+    def status(self):
+        return json.loads(wait_for(lambda: self.get("/status"), "the agent's status"))
+
+    def container_status(self, pod, name="app"):
+        """Its row of `status`, or None."""
+        for row in self.status()["containers"]:
+            if (row["pod"].partition("/")[2].removesuffix("-lab"), row["container"]) == (pod, name):
+                return row
+        return None
+
+    def metric(self, name):
+        """The sum over all its labels."""
+        samples = [line.rsplit(" ", 1) for line in self.get("/metrics").splitlines()]
+        values = [float(value) for series, value in samples if series.partition("{")[0] == name]
+        assert values, f"there is no metric {name}"
+        return sum(values)

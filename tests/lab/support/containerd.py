@@ -1,0 +1,117 @@
+"""The real containerd and runc, and the containers that they run."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from lab.busybox_image import PAUSE_IMAGE
+from lab.layout import BUSYBOX_ARCHIVE
+from tests.lab.support.daemon import Daemon
+from tests.lab.support.guest import sh, this_guest
+from tests.lab.support.kernel import allowed_cpus, cgroup_of, is_running
+
+CONFIG = Path("/etc/containerd/config.toml")
+BUNDLES = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
+RUNC_ROOT = Path("/run/containerd/runc/k8s.io")
+PAUSE = "(pause)"
+
+TEMPLATE = """\
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{pause_image}"
+disable_apparmor = true
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "/usr/lib/cni"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
+SystemdCgroup = {systemd_cgroup}
+[plugins."io.containerd.nri.v1.nri"]
+disable = {nri_disabled}
+"""
+
+# Pods use the host's network, but a node is Ready only when it has some network plugin.
+LOOPBACK_NETWORK = {"cniVersion": "0.3.1", "name": "loopback", "plugins": [{"type": "loopback"}]}
+
+
+class Containerd(Daemon):
+    def __init__(self, *, nri=True, systemd_cgroup=None):
+        super().__init__("containerd", "containerd")
+        self.nri = nri
+        self.systemd_cgroup = this_guest().systemd if systemd_cgroup is None else systemd_cgroup
+
+    def launch(self):
+        CONFIG.write_text(
+            TEMPLATE.format(
+                pause_image=PAUSE_IMAGE,
+                systemd_cgroup=json.dumps(self.systemd_cgroup),
+                nri_disabled=json.dumps(not self.nri),
+            )
+        )
+        networks = Path("/etc/cni/net.d")
+        networks.mkdir(parents=True, exist_ok=True)
+        (networks / "loopback.conflist").write_text(json.dumps(LOOPBACK_NETWORK))
+        return super().launch()
+
+    def is_ready(self):
+        return "containerd successfully booted" in self.log()
+
+    def wait_until_ready(self, timeout=180):
+        super().wait_until_ready(timeout)
+        import_image(BUSYBOX_ARCHIVE)
+        return self
+
+
+@cache
+def import_image(archive):
+    sh("ctr", "--namespace=k8s.io", "images", "import", archive, timeout=600)
+
+
+@dataclass(frozen=True)
+class Container:
+    """One run of a container. A restart makes another, which is not equal to it."""
+
+    pod: str
+    name: str
+    id: str
+    pid: int
+
+    @property
+    def cpus(self):
+        return allowed_cpus(self.pid)
+
+    def cgroup(self, controller="cpuset"):
+        return cgroup_of(self.pid, controller)
+
+    def pod_cgroup(self, controller="cpuset"):
+        return str(Path(self.cgroup(controller)).parent)
+
+    def shell(self, script):
+        return sh("runc", "--root", RUNC_ROOT, "exec", self.id, "sh", "-c", script).strip()
+
+
+def running_containers():
+    """Pause containers too. Read from runc's files, so it works while containerd is down."""
+    found = []
+    for pid_file in BUNDLES.glob("*/init.pid"):
+        try:
+            container = _container_of(pid_file.parent)
+        except FileNotFoundError:
+            continue
+        if is_running(container.pid):
+            found.append(container)
+    return found
+
+
+def find_container(pod, name="app"):
+    return next((each for each in running_containers() if (each.pod, each.name) == (pod, name)), None)
+
+
+@cache
+def _container_of(bundle):
+    annotations = json.loads((bundle / "config.json").read_text())["annotations"]
+    # The kubelet appends the node's name to that of a static pod.
+    pod = annotations["io.kubernetes.cri.sandbox-name"].removesuffix("-lab")
+    name = annotations.get("io.kubernetes.cri.container-name", PAUSE)
+    return Container(pod, name, bundle.name, int((bundle / "init.pid").read_text()))

@@ -1,0 +1,79 @@
+"""The long-running programs of a node."""
+
+import os
+import signal
+import subprocess
+from functools import cache
+
+from tests.lab.support.guest import new_log, sh
+from tests.lab.support.kernel import cgroup_folder, make_cpuset
+from tests.lab.support.waiting import wait_for
+
+NODE_ADDRESS = "10.0.0.1"
+DAEMONS_CGROUP = "/daemons"
+
+
+@cache
+def _prepare_machine():
+    # The kubelet refuses an address in 127.0.0.0/8 as the node's.
+    sh("ip", "address", "add", f"{NODE_ADDRESS}/32", "dev", "lo")
+    # Wake-ups across CPUs are very slow under emulation. Unlike an affinity, a cpuset is not
+    # inherited by containers.
+    make_cpuset(DAEMONS_CGROUP, "0")
+
+
+class Daemon:
+    """Each start has a log of its own, which the host keeps. Leaving a `with` block stops it."""
+
+    def __init__(self, name, *command):
+        self.name = name
+        self.command = list(command)
+        self.process = None
+        self.log_path = None
+
+    def launch(self):
+        """Starts it without waiting, so that several can get ready at once."""
+        _prepare_machine()
+        self.log_path = new_log(self.name)
+        join = f'echo $$ >{cgroup_folder(DAEMONS_CGROUP)}/cgroup.procs && exec "$@"'
+        with self.log_path.open("w") as log:
+            self.process = subprocess.Popen(
+                ["sh", "-c", join, "sh", *map(str, self.command)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "GOGC": "400"},
+                start_new_session=True,
+            )
+        return self
+
+    def is_ready(self):
+        return True
+
+    def wait_until_ready(self, timeout=180):
+        wait_for(lambda: not self.is_alive() or self.is_ready(), self.name, timeout, interval=0.5)
+        assert self.is_alive(), f"{self.name} exited with {self.process.returncode}:\n{self.log()[-2000:]}"
+        return self
+
+    def start(self):
+        return self.launch().wait_until_ready()
+
+    def is_alive(self):
+        return self.process is not None and self.process.poll() is None
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def stop(self, signal_number=signal.SIGTERM):
+        """Returns the exit status."""
+        self.process.send_signal(signal_number)
+        return self.process.wait(60)
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.kill()
