@@ -26,9 +26,9 @@ class Checkpoint:
 
 def parse_checkpoint(text: str, source: str) -> Checkpoint:
     documents = load_documents(text, source)
-    if len(documents) != 1 or not isinstance(documents[0], dict) or "policyName" not in documents[0]:
+    if len(documents) != 1 or not isinstance(documents[0], dict) or not _is_cpu_state(documents[0]):
         raise InputError(
-            "this is not a CPU manager state: it must be one JSON object with a policyName",
+            "this is not a CPU manager state: it must be one JSON object with policyName and defaultCpuSet",
             remedy="give a copy of /var/lib/kubelet/cpu_manager_state",
             source=source,
         )
@@ -49,6 +49,11 @@ def render_checkpoint(policy: str, shared: CpuSet, entries: Mapping[str, Mapping
         document["entries"] = written
     document["checksum"] = _checksum(policy, str(shared), written, by_container_id=False)
     return json.dumps(document, separators=(",", ":"))
+
+
+def _is_cpu_state(document: Mapping[str, object]) -> bool:
+    # The memory manager's file, which lies beside it, has a policyName too.
+    return "policyName" in document and "defaultCpuSet" in document
 
 
 def _checkpoint(state: Fields) -> Checkpoint:

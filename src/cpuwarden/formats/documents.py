@@ -13,6 +13,8 @@ from cpuwarden.formats.yaml_reader import load_yaml, too_deep, too_many_values
 
 STANDARD_INPUT = "-"
 
+SHELL_PROMPT = re.compile(r"(?:\[?[\w.-]{1,64}@[^\n$#%]{1,200}[$#%]|\$|PS [A-Z]:[^\n>]{1,200}>) ")
+
 _BLANKS = re.compile(r"\s*")
 _STARTS_AS_JSON = re.compile(r'\s*\{\s*"')
 
@@ -50,7 +52,8 @@ def list_folder(folder: Path, *, recursive: bool = False) -> list[Path]:
         if len(files) > MAX_FOLDER_FILES:
             problem = f"holds more than {MAX_FOLDER_FILES:,} files"
             raise InputError(problem, remedy="check the path", source=str(folder))
-    return sorted(filter(os.path.isfile, files))
+    # A pipe would keep its reader waiting. A broken link stays, so that the reader can report it.
+    return sorted(file for file in files if os.path.isfile(file) or not os.path.exists(file))
 
 
 def unreadable(source: str, error: OSError) -> InputError:
@@ -79,12 +82,21 @@ def decode_text(data: bytes, source: str) -> str:
 
 def load_documents(text: str, source: str) -> list[object]:
     """The documents of a YAML stream, or of JSON objects one after another. Empty ones are left out."""
+    # Files that were joined with `cat` each bring their own byte-order mark.
+    text = text.replace("\N{BYTE ORDER MARK}", "")
     try:
+        _refuse_pasted_extras(text)
         documents = _load_json_or_yaml(text) if _STARTS_AS_JSON.match(text) else load_yaml(text)
         _check_nesting(documents)
     except InputError as error:
         raise error.located(source) from error
     return [document for document in documents if document is not None]
+
+
+def _refuse_pasted_extras(text: str) -> None:
+    start = text.lstrip()[:1000]
+    if SHELL_PROMPT.match(start) or start.startswith("```"):
+        raise InputError("this starts with a shell prompt or a code fence", remedy="remove that line")
 
 
 def _load_json_or_yaml(text: str) -> list[object]:

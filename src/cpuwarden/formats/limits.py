@@ -9,7 +9,9 @@ MAX_VALUES: Final = 2_000_000
 """Per file, with every YAML alias counted at its expanded size."""
 MAX_FOLDER_FILES: Final = 10_000
 MAX_REPLICAS: Final = 10_000
-MAX_STEPS: Final = 100_000
 MAX_CONTAINERS: Final = 1_000
+"""In one pod."""
+MAX_PLANNED_CONTAINERS: Final = 100_000
+"""In all the pods of one plan."""
 MAX_NUMBER_LENGTH: Final = 64
 MAX_EXPONENT: Final = 100

@@ -18,8 +18,6 @@ SYSTEM_PRIORITY_CLASSES: Mapping[str, int] = MappingProxyType(
         "system-node-critical": SYSTEM_CRITICAL_PRIORITY + 1000,
     }
 )
-GENERATED_SUFFIX_ROOM = 58
-"""The API server cuts a `generateName` to this length."""
 
 _LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _DNS_LABEL = re.compile(rf"(?=.{{1,63}}$){_LABEL}")
@@ -29,35 +27,33 @@ _UID = re.compile(r"[A-Za-z0-9][-A-Za-z0-9]{0,127}")
 _NAME_RULE = "use lower-case letters, digits and '-', with a letter or digit at each end"
 
 
-def pod_from_object(
-    obj: Mapping[str, object],
-    source: str,
-    *,
-    static: bool = False,
-    priority_classes: Mapping[str, int] = SYSTEM_PRIORITY_CLASSES,
-) -> Pod:
-    """A pod with no UID gets one that follows from its name. The class named "" is the default priority."""
+def pod_from_object(obj: Mapping[str, object], source: str, *, static: bool = False) -> Pod:
+    """A pod with no UID gets one that follows from its name."""
     try:
         document = Fields.of(obj)
         if (kind := document.text("kind")) not in ("", "Pod"):
             raise document.error("kind", f"expected a Pod, found {shown(kind)}", "give a Pod manifest")
-        return read_pod(document.child("metadata"), document.child("spec"), static, priority_classes)
+        return read_pod(document.child("metadata"), document, static=static)
     except InputError as error:
         raise error.located(source) from error
 
 
-def read_pod(metadata: Fields, spec: Fields, static: bool, priority_classes: Mapping[str, int]) -> Pod:
+def read_pod(metadata: Fields, template: Fields, *, static: bool = False) -> Pod:
+    """`metadata` names the pod. It is the template's own for a Pod, and the owner's for a workload."""
+    spec = template.child("spec")
     namespace, name = read_names(metadata)
-    annotations = read_annotations(metadata)
+    annotations = _annotations(template.child("metadata"))
     pod = Pod(
         uid=read_uid(metadata, "uid") or derived_uid(namespace, name),
         namespace=namespace,
         name=name,
         containers=_containers(spec),
-        priority=_priority(spec, priority_classes),
+        priority=_priority(spec),
         static=static or annotations.get("kubernetes.io/config.source") in ("file", "http"),
         annotations=annotations,
     )
+    if "overhead" not in spec.values and "resources" not in spec.values:
+        return pod
     return replace(
         pod,
         overhead=read_amount(spec.child("overhead")),
@@ -69,14 +65,14 @@ def read_names(metadata: Fields) -> tuple[str, str]:
     """The namespace and the name. `generateName` gets a fixed suffix, so that answers repeat."""
     name, prefix = metadata.text("name"), metadata.text("generateName")
     if prefix and not name:
-        name = prefix[:GENERATED_SUFFIX_ROOM] + "0"
+        name = prefix + "0"
     namespace = metadata.text("namespace") or "default"
     _check_name(metadata, "name", name, _DNS_SUBDOMAIN, 253)
     _check_name(metadata, "namespace", namespace, _DNS_LABEL, 63)
     return namespace, name
 
 
-def read_annotations(metadata: Fields) -> dict[str, str]:
+def _annotations(metadata: Fields) -> dict[str, str]:
     annotations = metadata.child("annotations")
     return {key: annotations.text(key) for key in annotations.values}
 
@@ -126,10 +122,10 @@ def _init_role(container: Fields) -> Role:
     return Role.SIDECAR if policy == "Always" else Role.INIT
 
 
-def _priority(spec: Fields, classes: Mapping[str, int]) -> int:
+def _priority(spec: Fields) -> int:
     priority = spec.get("priority", as_integer)
     if priority is None:
-        return classes.get(spec.text("priorityClassName"), 0)
+        return SYSTEM_PRIORITY_CLASSES.get(spec.text("priorityClassName"), 0)
     if not -(2**31) <= priority < 2**31:
         raise spec.error("priority", f"{shown(priority)} is out of range", "name a priorityClassName instead")
     return priority

@@ -29,6 +29,10 @@ _TYPED_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("int", "float",
 # An alias of a long text costs whoever reads it as much as many short values would.
 _CHARACTERS_PER_VALUE = 64
 
+# Web pages indent with these, and YAML takes them for part of the key.
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
+_PLAIN_SPACES = "replace the no-break spaces with plain ones"
+
 _NO_KEY = object()
 _MERGE_KEY = object()
 
@@ -62,13 +66,16 @@ def load_yaml(text: str) -> list[object]:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
     mark = error.problem_mark
     line = mark.line if mark else 0
+    if "nesting depth" in str(error.problem):
+        # The scanner reads ahead of the events, so a newer libyaml can meet its own limit first.
+        return too_deep().located(place=f"line {line + 1}")
     nearby = text.split("\n", line + 1)[max(line - 1, 0) : line + 1]
     if any("\t" in row for row in nearby):
         remedy = "indent with spaces, not tabs"
     elif any("{{" in row for row in nearby):
         remedy = "render the template first, with `helm template` for instance"
-    elif text.lstrip().startswith(("$ ", "```")):
-        remedy = "remove the prompt or code fence that was pasted with it"
+    elif any(_NO_BREAK_SPACE in row for row in nearby):
+        remedy = _PLAIN_SPACES
     else:
         remedy = "check the indentation and the quotes there"
     return InputError(f"this is not valid YAML: {error.problem}", remedy=remedy, place=f"line {line + 1}")
@@ -99,9 +106,13 @@ def _plain_value(text: str) -> object:
 
 
 def _key_text(key: object) -> str:
+    if isinstance(key, str):
+        if key.startswith(_NO_BREAK_SPACE):
+            raise InputError("this line is not indented as it seems", remedy=_PLAIN_SPACES)
+        return key
     if isinstance(key, bool):
         return str(key).lower()
-    if isinstance(key, str | int | float):
+    if isinstance(key, int | float):
         return str(key)
     raise InputError(
         "a key must be text or a number", remedy="correct the key; if this is a template, render it first"

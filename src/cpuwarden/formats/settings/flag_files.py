@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 
 from cpuwarden.core.errors import InputError
+from cpuwarden.formats.documents import SHELL_PROMPT
 from cpuwarden.formats.limits import MAX_FLAG_FILE_BYTES
 
 _UNIT_LINE = re.compile(r"\[(Unit|Service|Install)\]|(Environment|EnvironmentFile|ExecStart)\s*=")
@@ -14,7 +15,6 @@ _KUBELET_COMMAND = re.compile(r"(?:^|[\s/])kubelet\s+--[a-z]")
 _YAML_LINE = re.compile(r"[-{\[\"']\s|---|[{\[\"]|[\w./-]+:(\s|$)")
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
 _FIRST_LINE = re.compile(r"^[ \t]*([^\s#;].*)", re.MULTILINE)
-_PROMPT = "$ "
 
 
 def is_unit(text: str) -> bool:
@@ -58,7 +58,7 @@ def unit_arguments(text: str, read_environment_file: Callable[[str, bool], str])
 
 def _first_line(text: str) -> str:
     for match in _FIRST_LINE.finditer(text, 0, MAX_FLAG_FILE_BYTES):
-        if not match[1].startswith(_PROMPT):
+        if not SHELL_PROMPT.match(match[1]):
             return match[1]
     return ""
 
@@ -67,7 +67,9 @@ def _logical_lines(text: str) -> Iterator[str]:
     if len(text) > MAX_FLAG_FILE_BYTES:
         raise _too_long()
     lines = [line.strip() for line in text.split("\n")]
-    kept = "\n".join(line for line in lines if not line.startswith(("#", ";", _PROMPT)))
+    kept = "\n".join(
+        line for line in lines if not line.startswith(("#", ";")) and not SHELL_PROMPT.match(line)
+    )
     yield from filter(None, kept.removesuffix("\\").replace("\\\n", " ").split("\n"))
 
 

@@ -32,6 +32,8 @@ def parse_command_line(argv: Sequence[str], source: str) -> CommandLine:
         earlier = fields.get(setting.name)
         if isinstance(earlier, dict) and isinstance(value, dict):
             earlier.update(value)
+        elif isinstance(earlier, list) and isinstance(value, list):
+            earlier.extend(value)
         else:
             fields[setting.name] = value
     return CommandLine(Layer(Kind.FLAGS, fields, source), other)
@@ -58,6 +60,8 @@ def _value(shape: Shape, text: str | None) -> object:
         raise InputError("this flag has no value", remedy="write it after =")
     if shape is Shape.TEXT:
         return text
+    if shape is Shape.LIST:
+        return [item for item in text.split(",") if item]
     if shape is Shape.COUNT:
         return go_integer(text)
     pairs = _pairs(text, "<" if shape is Shape.THRESHOLDS else "=")

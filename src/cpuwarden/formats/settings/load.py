@@ -95,7 +95,7 @@ def load_agent_settings(kubelet: KubeletSettings, paths: Sequence[Path]) -> Load
             )
     return replace(
         ours,
-        settings=replace(ours.settings, **taken),
+        settings=replace(ours.settings, given=True, **taken),
         warnings=tuple(dict.fromkeys(warnings)),
         files=kubelet.files + ours.files,
     )
@@ -113,7 +113,7 @@ def _load(sources: Sources, default_policy: CpuPolicy) -> LoadedSettings:
     settings, warnings = to_settings(merged, default_policy)
     given = {name: value for name, value in merged.fields.items() if name in merged.writers}
     return LoadedSettings(
-        settings=settings,
+        settings=replace(settings, given=bool(sources.layers)),
         warnings=(*sources.warnings, *map(str, sources.lookalikes), *warnings),
         files=tuple(dict.fromkeys(sources.files)),
         missing=tuple(sources.missing),

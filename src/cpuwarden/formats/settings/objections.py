@@ -45,7 +45,7 @@ def kubelet_objections(merged: Merged, settings: Settings) -> Iterator[InputErro
 def _unquoted_text(merged: Merged) -> Iterator[InputError]:
     for name, value in merged.fields.items():
         shape = SETTINGS[name].shape
-        if shape in (Shape.COUNT, Shape.SWITCH, Shape.GATES):
+        if shape not in (Shape.TEXT, Shape.PAIRS, Shape.THRESHOLDS):
             continue
         for key, text in value.items() if isinstance(value, Mapping) else [("", value)]:
             if not isinstance(text, str) and (layer := merged.origin(name, key)).kind is Kind.KUBELET:

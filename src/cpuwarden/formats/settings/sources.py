@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cpuwarden.core.errors import InputError
 from cpuwarden.formats.documents import list_folder, read_input, source_name
+from cpuwarden.formats.rooted import under_root
 from cpuwarden.formats.settings import flag_files
 from cpuwarden.formats.settings.flags import parse_command_line
 from cpuwarden.formats.settings.layers import Kind, Layer
@@ -50,7 +51,8 @@ class Sources:
             self._add_documents(self._read(config), str(config), Path("/", other["config"]).parent)
         if folder := self._target(other.get("config-dir", ""), f"{source}: --config-dir"):
             for file in self._drop_ins(folder):
-                self._add_documents(self._read(file), str(file), Path("/", other["config-dir"]))
+                if target := self._target(str(file.relative_to(self._root)), f"{source}: --config-dir"):
+                    self._add_documents(self._read(target), str(file), Path("/", other["config-dir"]))
         self.layers.append(layer)
         self.other_flags |= other
         self.lookalikes += similar_flags(other, source)
@@ -99,7 +101,7 @@ class Sources:
     def _target(self, name: str, named_by: str | None) -> Path | None:
         if not name:
             return None
-        path = self._root / os.path.normpath(f"/{name}").lstrip("/")
+        path = under_root(self._root, name)
         # Not a pipe or a device, which could keep a reader waiting for ever.
         if os.path.isfile(path) or os.path.isdir(path):
             return path

@@ -15,6 +15,7 @@ class Shape(Enum):
     TEXT = auto()
     COUNT = auto()
     SWITCH = auto()
+    LIST = auto()
     PAIRS = auto()
     THRESHOLDS = auto()
     GATES = auto()
@@ -66,6 +67,7 @@ _DECLARED = (
     Setting("systemCgroups", "system_cgroups", values.cgroup, "system-cgroups"),
     Setting("kubeReservedCgroup", None, values.cgroup, "kube-reserved-cgroup"),
     Setting("systemReservedCgroup", None, values.cgroup, "system-reserved-cgroup"),
+    Setting("enforceNodeAllocatable", None, values.text_list, "enforce-node-allocatable", Shape.LIST),
     Setting("cgroupsPerQOS", None, as_boolean, "cgroups-per-qos", Shape.SWITCH),
     Setting("cpuCFSQuota", "cfs_quota", as_boolean, "cpu-cfs-quota", Shape.SWITCH, Agent.KUBELETS),
     Setting("cpuCFSQuotaPeriod", "cfs_period_us", values.cfs_period_us,

@@ -11,7 +11,16 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import Amount
 from cpuwarden.core.settings import PolicyOption
 from cpuwarden.formats.duration import parse_seconds
-from cpuwarden.formats.fields import Fields, as_boolean, as_count, as_mapping, as_text, did_you_mean, shown
+from cpuwarden.formats.fields import (
+    Fields,
+    as_boolean,
+    as_count,
+    as_list,
+    as_mapping,
+    as_text,
+    did_you_mean,
+    shown,
+)
 from cpuwarden.formats.quantity import parse_bytes, parse_millicpu
 
 Choice = TypeVar("Choice", bound=StrEnum)
@@ -65,6 +74,10 @@ def positive_count(value: object) -> int:
 
 def count_or_default(value: object) -> int | None:
     return as_count(value) or None
+
+
+def text_list(value: object) -> list[str]:
+    return [as_text(item) for item in as_list(value)]
 
 
 def path(value: object) -> str | None:

@@ -25,7 +25,7 @@ def document_layers(text: str, source: str) -> tuple[list[Layer], list[str]]:
     layers: list[Layer] = []
     skipped: dict[str, None] = {}
     try:
-        documents = [Fields.of(document) for document in load_documents(text, source)]
+        documents = [Fields(each if isinstance(each, dict) else {}) for each in load_documents(text, source)]
         for document in documents:
             found = _unwrap(document, source)
             layers += found

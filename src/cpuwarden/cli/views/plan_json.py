@@ -1,0 +1,43 @@
+"""A plan as the JSON that scripts rely on."""
+
+from collections.abc import Mapping
+
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.plan import Plan, Step
+
+
+def plan_document(plan: Plan) -> dict[str, object]:
+    pools = plan.ledger.pools
+    return {
+        "usable": str(pools.usable),
+        "reserved": str(pools.reserved),
+        "shared": str(plan.ledger.shared),
+        "allocatable_millicpu": pools.allocatable.millicpu,
+        "assignments": {pod: _lists(grants) for pod, grants in plan.assignments.items()},
+        "steps": [_step(step) for step in plan.steps],
+    }
+
+
+def _step(step: Step) -> dict[str, object]:
+    return {
+        "action": "add" if step.pod else "remove",
+        "pod": step.name,
+        "admitted": step.refusal is None if step.pod else None,
+        "reason": step.refusal.reason if step.refusal else None,
+        "message": step.refusal.message if step.refusal else _why_unpinned(step),
+        "qos": step.pod.qos if step.pod else None,
+        "cpus": _lists(step.granted),
+        "preempted": step.preempted,
+        "shared": str(step.shared),
+    }
+
+
+def _why_unpinned(step: Step) -> str:
+    names_by_reason: dict[str, list[str]] = {}
+    for name, reason in step.unpinned.items():
+        names_by_reason.setdefault(reason, []).append(name)
+    return ". ".join(f"{', '.join(names)} not pinned: {reason}" for reason, names in names_by_reason.items())
+
+
+def _lists(grants: Mapping[str, CpuSet]) -> dict[str, str]:
+    return {name: str(cpus) for name, cpus in grants.items()}

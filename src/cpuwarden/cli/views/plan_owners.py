@@ -1,0 +1,15 @@
+"""Who has which CPUs at the end of a plan, for the map in either form."""
+
+from cpuwarden.cli.views.cpu_map_model import Owners
+from cpuwarden.core.plan import Plan, pod_label
+from cpuwarden.core.pods import Role
+
+
+def plan_owners(plan: Plan) -> Owners:
+    exclusive = {}
+    for tenant in plan.ledger.tenants.values():
+        # A CPU takes its mark from the first owner listed, which should be the one that runs on it.
+        for container in sorted(tenant.pod.containers, key=lambda container: container.role is Role.INIT):
+            if cpus := tenant.grants.get(container.name):
+                exclusive[f"{pod_label(tenant.pod)} {container.name}"] = cpus
+    return Owners(plan.ledger.pools.reserved, plan.ledger.shared, exclusive)
