@@ -20,16 +20,20 @@ _STRAY_GRACE_S = 2.0
 
 
 async def adopt_pods(
-    manifests: Mapping[str, Manifest],
+    saved: Mapping[str, Manifest],
+    wanted: Mapping[str, Manifest],
     records: Records,
     cgroups: PodCgroups,
     make_runner: Callable[[Manifest], PodRunner],
 ) -> list[PodRunner]:
-    """A runner for each earlier pod among `manifests`, by UID. All else is ended and removed."""
+    """A runner for each pod that can be taken over. All else that was left is ended and removed."""
     survivors = _survivors(records)
     runners, strays = [], []
     for uid in sorted({*records.uids(), *survivors}):
-        manifest, supervisors = manifests.get(uid), survivors.get(uid, {})
+        manifest, supervisors = saved.get(uid), survivors.get(uid, {})
+        # Without a record of this boot, only a live supervisor shows that the pod has been started.
+        if manifest is None and supervisors and (manifest := wanted.get(uid)):
+            records.save_pod(manifest)
         if manifest and _fits(manifest, supervisors, cgroups):
             runner = make_runner(manifest)
             runner.adopt(supervisors)

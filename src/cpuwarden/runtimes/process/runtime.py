@@ -132,7 +132,7 @@ class ProcessRuntime:
         self._folder.remember(saved.values())
         self._wanted = {manifest.pod.uid: manifest for manifest in self._folder.scan(saved.values())}
         runners = await adopt_pods(
-            self._wanted | saved, self._records, self._cgroups, lambda each: self._runner(manager, each)
+            saved, self._wanted, self._records, self._cgroups, lambda each: self._runner(manager, each)
         )
         live = [runner for runner in runners if not runner.ran_to_its_end]
         self._finished = {runner.manifest.pod.uid: runner for runner in runners if runner.ran_to_its_end}
