@@ -1,0 +1,37 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: cpuwarden-agent
+  namespace: cpuwarden
+---
+# reports/own-node-policy.yaml narrows the writes to the agent's own node, and on a Node to the one taint.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: cpuwarden-agent
+rules:
+  # Exact requests, priorities, and which containers are init containers.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  # `patch` only lifts the start-up taint. Drop it if you do not use the taint.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, patch]
+  - apiGroups: [cpuwarden.io]
+    resources: [nodecpureports]
+    verbs: [create, patch, delete]
+  - apiGroups: [topology.node.k8s.io]
+    resources: [noderesourcetopologies]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: cpuwarden-agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cpuwarden-agent}
+subjects:
+  - {kind: ServiceAccount, name: cpuwarden-agent, namespace: cpuwarden}
