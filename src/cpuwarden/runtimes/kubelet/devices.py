@@ -13,7 +13,7 @@ from cpuwarden.runtimes.kubelet.grpc_client import GrpcClient, UnreachableError
 from cpuwarden.runtimes.kubelet.proto import pod_resources_pb2
 
 # The runtime waits 2 s for a reply, and the manager needs its share of that.
-_TIMEOUT_S = 0.5
+TIMEOUT_S = 0.5
 
 
 class DeviceLocator:
@@ -34,7 +34,7 @@ class DeviceLocator:
         request = pod_resources_pb2.ListPodResourcesRequest()
         try:
             reply = await self.grpc.call(
-                "List", request, pod_resources_pb2.ListPodResourcesResponse, _TIMEOUT_S
+                "List", request, pod_resources_pb2.ListPodResourcesResponse, TIMEOUT_S
             )
         except UnreachableError as error:
             self.trouble = str(error)

@@ -177,7 +177,10 @@ class Inventory:
             self.manager.remove_container(instance_id)
 
     def _describe(self, pod: TrackedPod) -> Sandbox:
-        pod.spec = self._lookup(pod.sandbox.uid) or pod.spec
+        spec, sandbox = self._lookup(pod.sandbox.uid), pod.sandbox
+        # A mirror pod names the UID that it stands for, and could name another's.
+        if spec and (spec.namespace, spec.name) == (sandbox.namespace, sandbox.name):
+            pod.spec = spec
         pod.finished_inits = find_finished_inits(pod)
         return Sandbox(describe(pod), pod.sandbox.cgroup)
 
