@@ -12,12 +12,19 @@ from typing import BinaryIO, Final
 from cpuwarden.core.errors import InputError
 from cpuwarden.linux.filetree import MAX_FILE_BYTES, file_text
 
-MAX_UNPACKED_BYTES: Final = 256 * 2**20
-MAX_ENTRIES: Final = 200_000
+MAX_UNPACKED_BYTES: Final = 128 * 2**20
+MAX_ENTRIES: Final = 100_000
 MAX_PATH_LENGTH: Final = 4096
 MAX_PATH_DEPTH: Final = 64
 
 _MAX_LINK_HOPS = 40
+_EXTENDED_HEADERS = (
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+)
 _SMALLER = "save only what is needed, with `cpuwarden capture`"
 
 
@@ -81,19 +88,34 @@ class _LimitedStream(io.RawIOBase):
         self._stream = stream
         self._left = MAX_UNPACKED_BYTES
 
+    def at_end(self) -> bool:
+        return not self._stream.peek(1)
+
     def read(self, size: int = -1) -> bytes:
         data = self._stream.read(size)
+        if not data:
+            # tarfile would go on "skipping" a member of any claimed size, block by empty block.
+            raise EOFError("it ends too early")
         self._left -= len(data)
         if self._left < 0:
             raise InputError(f"the archive unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB", remedy=_SMALLER)
         return data
 
 
+class _Member(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        """tarfile's hook for subclasses. It reads an extended header whole, and parses a long one slowly."""
+        if self.size < 0 or (self.type in _EXTENDED_HEADERS and self.size > 2 * MAX_PATH_LENGTH):
+            raise InputError("a header in the archive is too long", remedy=_SMALLER)
+        member: tarfile.TarInfo = super()._proc_member(archive)  # type: ignore[misc]
+        return member
+
+
 def read_archive(stream: BinaryIO) -> MemoryTree:
     try:
         with (
             gzip.GzipFile(fileobj=stream) as unpacked,
-            tarfile.open(fileobj=_LimitedStream(unpacked), mode="r|") as archive,
+            tarfile.open(fileobj=_LimitedStream(unpacked), mode="r|", tarinfo=_Member) as archive,
         ):
             files, links = _read_members(archive)
             # gzip checks its CRC only at the very end.
@@ -113,8 +135,8 @@ def read_archive(stream: BinaryIO) -> MemoryTree:
 
 
 def _drain(stream: _LimitedStream) -> None:
-    while stream.read(2**20):
-        pass
+    while not stream.at_end():
+        stream.read(2**20)
 
 
 def _read_members(archive: tarfile.TarFile) -> tuple[dict[str, str], dict[str, str]]:

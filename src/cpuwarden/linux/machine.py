@@ -76,7 +76,7 @@ def machine_in(tree: FileTree) -> Machine:
 def _load_file(spec: str) -> Machine:
     try:
         if spec == STANDARD_INPUT:
-            return _load_stream(cast(io.BufferedReader, sys.stdin.buffer), spec)
+            return _load_stream(io.BufferedReader(cast(io.RawIOBase, sys.stdin.buffer)), spec)
         with open(spec, "rb") as stream:
             return _load_stream(stream, spec)
     except (FileNotFoundError, ValueError) as error:

@@ -70,7 +70,7 @@ def legend(topology: Topology, owners: Owners | None) -> list[Use]:
         uses.append(Use(Role.SHARED, ".", "shared pool", owners.shared))
         unusable = topology.online - CpuSet.union(use.cpus for use in uses) - topology.isolated
     uses.append(Use(Role.ISOLATED, "i", "isolated", topology.isolated))
-    uses.append(Use(Role.UNUSABLE, "-", "not usable", unusable))
+    uses.append(Use(Role.UNUSABLE, "u", "not usable", unusable))
     uses.append(Use(Role.OFFLINE, "x", "offline", topology.offline))
     return [use for use in uses if use.cpus]
 

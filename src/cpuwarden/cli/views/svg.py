@@ -122,7 +122,7 @@ class _Painter:
     def _core(self, core: CpuSet) -> Figure:
         threads = stack([self._cpu(cpu) for cpu in core], 2)
         width, height = threads.width + 2 * _CORE_PADDING, threads.height + 2 * _CORE_PADDING
-        radius = self._radius(core.lowest) + _CORE_PADDING
+        radius = _CORE_PADDING + (0 if self.load else self._radius(core.lowest))
         frame = f'<rect width="{width}" height="{height}" rx="{radius}" fill="#fff" stroke="#afb8c1"/>'
         return Figure(width, height, frame + threads.at(_CORE_PADDING, _CORE_PADDING))
 
