@@ -30,9 +30,8 @@ class Book:
         self._pod_of: dict[str, str] = {}
         self._changed: dict[str, None] = {}
 
-    def replace_all(self, sandboxes: Sequence[Sandbox], instances: Sequence[Instance]) -> None:
-        for uid in self.sandboxes.keys() - {sandbox.pod.uid for sandbox in sandboxes}:
-            self.remove_pod(uid)
+    def put_all(self, sandboxes: Sequence[Sandbox], instances: Sequence[Instance]) -> None:
+        """Instances that are not listed are gone."""
         for instance_id in self._pod_of.keys() - {instance.id for instance in instances}:
             self.remove_instance(instance_id)
         for sandbox in sandboxes:

@@ -96,7 +96,7 @@ class _Observer:
     trouble: str = "it sent no list of containers"
 
     def synchronize(self, sandboxes: Sequence[Sandbox], instances: Sequence[Instance]) -> None:
-        self.book.replace_all(sandboxes, instances)
+        self.book.put_all(sandboxes, instances)
         self.listed.set()
 
     def disconnected(self, cause: str) -> None:

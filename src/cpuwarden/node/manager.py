@@ -70,9 +70,9 @@ class NodeManager:
         self._enforced_pool = NO_CPUS
 
     def synchronize(self, sandboxes: Sequence[Sandbox], instances: Sequence[Instance]) -> None:
-        self.book.replace_all(sandboxes, instances)
-        for uid in {uid for uid, _ in self.refusals} - self.book.sandboxes.keys():
+        for uid in self.book.sandboxes.keys() - {sandbox.pod.uid for sandbox in sandboxes}:
             self.remove_pod(uid)
+        self.book.put_all(sandboxes, instances)
         first, reconnected = not self.synchronized, not self.connected
         self.synchronized = self.connected = True
         if reconnected:

@@ -19,6 +19,7 @@ class Quotas:
         self._systemd = systemd
         self.lifted = dict(saved)
         """The quota that each cgroup would have without us."""
+        self._untold: dict[str, tuple[int | None, int]] = {}
 
     def present(self, paths: Iterable[str]) -> dict[str, SavedQuota]:
         """The quotas that these cgroups have now."""
@@ -39,6 +40,8 @@ class Quotas:
         if originals != self.lifted:
             self.lifted = originals
             save()
+        for path, quota in list(self._untold.items()):
+            self._tell_systemd(path, *quota)
         # v1 refuses a quota above the parent's, so parents go first both ways.
         for path in sorted(throttled):
             self._write(path, None, throttled[path].period_us, outcome)
@@ -50,10 +53,7 @@ class Quotas:
         cpu = self._cgroups.hierarchies.get("cpu")
         if cpu is None or not cpu.exists(path):
             return True
-        if self._systemd and path.endswith(".slice"):
-            # Without the property a reload undoes the write, and the pass after the reload repairs that.
-            with suppress(OSError):
-                self._systemd.set_cpu_quota(posixpath.basename(path), quota_us, period_us)
+        self._tell_systemd(path, quota_us, period_us)
         try:
             write_quota(self._cgroups, path, quota_us, period_us)
         except OSError as error:
@@ -64,3 +64,12 @@ class Quotas:
                 return False
         outcome.writes += 1
         return True
+
+    def _tell_systemd(self, path: str, quota_us: int | None, period_us: int) -> None:
+        """Without the property on a pod's slice, a reload would undo the write."""
+        self._untold.pop(path, None)
+        if self._systemd and path.endswith(".slice") and self._cgroups.hierarchies["cpu"].exists(path):
+            try:
+                self._systemd.set_cpu_quota(posixpath.basename(path), quota_us, period_us)
+            except OSError:
+                self._untold[path] = quota_us, period_us

@@ -1,0 +1,23 @@
+"""The short form of the fault campaign; `make soak` runs the long one."""
+
+import pytest
+
+from cpuwarden.core import cpuset_writes
+from tests.support.campaign import Campaign
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_guarantees_hold_through_random_operations_and_faults(tmp_path, seed):
+    campaign = Campaign(tmp_path, seed)
+    campaign.run(60)
+    assert campaign.node.kernel.writes
+
+
+def test_the_campaign_notices_writes_in_the_wrong_order(tmp_path_factory, monkeypatch):
+    def parents_first(wrong, downward):
+        return [cpuset_writes.Write(target.cgroup.path, target.cpus) for target in wrong]
+
+    monkeypatch.setattr(cpuset_writes, "_set_in_steps", parents_first)
+    with pytest.raises(AssertionError, match="let task"):
+        for seed in (3, 7, 11):
+            Campaign(tmp_path_factory.mktemp("state"), seed).run(200)

@@ -1,0 +1,177 @@
+"""Saved state is a hint, and the manager always starts."""
+
+import errno
+import itertools
+import json
+
+import pytest
+
+from cpuwarden.core.errors import WardenError
+from cpuwarden.core.pods import Role
+from cpuwarden.core.settings import CpuPolicy, PolicyOption
+from cpuwarden.core.stock_kubelet import checkpoint_objection
+from cpuwarden.formats.checkpoint import parse_checkpoint
+from cpuwarden.formats.state import parse_state, render_state
+from cpuwarden.node import state
+from cpuwarden.node.handover import kubelet_checkpoint
+from tests.support.builders import S8, best_effort, container, cpus, guaranteed, pod, settings, unplugged
+from tests.support.campaign import Killed
+from tests.support.fake_cgroups import fail
+from tests.support.fake_node import FakeNode
+
+FORMAT_1 = {
+    "version": 1,
+    "pods": {
+        "u": {"name": "default/g", "cpus": {"app": "1-2"}, "lost": {"app": "3"}, "cgroups": {"app": "/k/p/c"}}
+    },
+    "tree": {
+        "root": "/",
+        "driver": "systemd",
+        "choices": {"/k/p/c/child": {"cpus": None, "expected": ["0,3-7", "0-7"]}},
+        "lifted_quotas": {"/k/p": {"quota_us": 200000, "period_us": 100000}},
+    },
+}
+
+
+def test_state_of_format_1_opens_whole():
+    saved = parse_state(json.dumps(FORMAT_1), "state.json")
+    assert saved.pods["u"].cpus == {"app": cpus("1-2")}
+    assert json.loads(render_state(saved)) == FORMAT_1
+
+
+def test_r03_a_kill_at_any_write_leaves_no_placement_or_the_whole_of_it(tmp_path_factory, version, agent):
+    for last_write in itertools.count(1):
+        node = FakeNode(tmp_path_factory.mktemp("state"), version, agent=agent)
+        node.add(best_effort("b"))
+        node.kernel.writes.clear()
+
+        def die(*_, node=node, last_write=last_write):
+            if len(node.kernel.writes) == last_write:
+                raise Killed
+
+        node.kernel.after_write = die
+        try:
+            node.add(guaranteed("g", 2))
+        except Killed:
+            node.kernel.after_write = lambda *_: None
+        else:
+            break
+        node.restart()
+        node.check()
+        assert (str(node.ledger.held("g", "app")), node.cpus("b")) in [("", "0-7"), ("1-2", "0,3-7")]
+    assert last_write > 3
+
+
+@pytest.mark.parametrize("keep", [0, 40, None], ids=["empty", "cut-off", "newer"])
+def test_r03_a_damaged_state_is_set_aside_and_running_containers_stay_where_they_are(make_node, keep):
+    node = make_node()
+    node.add(guaranteed("gone", 2))
+    node.add(guaranteed("g", 2))
+    node.remove("gone")
+    path = node.state_dir / "state.json"
+    damaged = b'{"version": 99}' if keep is None else path.read_bytes()[:keep]
+    path.write_bytes(damaged)
+    node.kernel.writes.clear()
+    node.restart()
+    assert [node.cpus("g"), node.kernel.writes] == ["3-4", []]
+    assert (node.state_dir / "state.json.corrupt").read_bytes() == damaged
+    node.check()
+
+
+def test_r12_pods_that_replay_in_reverse_keep_their_cpus_with_no_write(make_node):
+    node = make_node(options=[PolicyOption.FULL_PCPUS_ONLY])
+    node.add(guaranteed("four", 4))
+    node.add(guaranteed("two", 2))
+    node.kernel.writes.clear()
+    node.restart(reverse=True)
+    assert [node.cpus("four"), node.cpus("two"), node.kernel.writes] == ["1-4", "5-6", []]
+    assert node.listener.notices == []
+
+
+def test_r04_after_a_reboot_pods_get_their_earlier_cpus_in_any_order(make_node):
+    node = make_node()
+    pods = [guaranteed("a", 2), guaranteed("b", 3)]
+    for each in pods:
+        node.add(each)
+    for each in pods:
+        node.drop(each.uid)
+    node.restart()
+    assert str(node.ledger.shared) == "0-7"
+    for each in reversed(pods):
+        node.add(each)
+    assert [node.cpus("a"), node.cpus("b")] == ["1-2", "3-5"]
+
+
+def test_r23_a_restart_with_a_sibling_offline_is_clean(make_node):
+    node = make_node(unplugged(S8, "7"))
+    node.add(guaranteed("g", 2))
+    node.kernel.writes.clear()
+    node.restart()
+    assert [node.cpus("g"), node.kernel.writes] == ["1,5", []]
+
+
+def test_r01_a_change_of_policy_needs_no_help(make_node):
+    node = make_node(policy=CpuPolicy.NONE)
+    node.add(guaranteed("g", 2))
+    node.add(best_effort("b"))
+    for policy, pinned, pool, quota in [
+        (CpuPolicy.STATIC, "1-2", "0,3-7", None),
+        (CpuPolicy.NONE, "0-7", "0-7", 200000),
+    ]:
+        node.settings = settings(policy=policy)
+        node.restart()
+        assert [node.cpus("g"), node.cpus("b")] == [pinned, pool]
+        assert node.quota(node.running("g").cgroup) == node.quota(node.sandboxes["g"].cgroup) == quota
+        node.check()
+
+
+def test_the_kernel_outranks_a_stale_state(tmp_path, version):
+    node = FakeNode(tmp_path, version, agent=True)
+    node.add(guaranteed("g", 2))
+    node.kernel.set_cpus(node.running("g").cgroup, "5-6")
+    node.restart()
+    assert node.cpus("g") == "5-6"
+    node.check()
+
+
+def test_a_full_disk_stops_nothing_and_is_reported_once(make_node, monkeypatch, caplog):
+    def full(path, data):
+        raise fail(errno.ENOSPC, str(path))
+
+    node = make_node()
+    with monkeypatch.context() as patch:
+        patch.setattr(state, "write_atomically", full)
+        node.add(guaranteed("g", 2))
+        node.check()
+        assert any("No space left" in note for note in node.status().notes)
+    assert len([record for record in caplog.records if "No space left" in record.message]) == 1
+    node.check()
+    assert json.loads((node.state_dir / "state.json").read_text())["pods"]["g"]["cpus"] == {"app": "1-2"}
+
+
+def test_a_second_manager_on_the_state_folder_is_refused(tmp_path):
+    with (
+        state.lock_state_dir(tmp_path),
+        pytest.raises(WardenError, match="already running"),
+        state.lock_state_dir(tmp_path),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("options", [(), [PolicyOption.STRICT_RESERVATION]])
+def test_the_checkpoint_suits_a_kubelet_and_covers_finished_init_containers(tmp_path, options):
+    node = FakeNode(tmp_path, agent=True, root="0-5", options=options)
+    node.add(pod("p", container(1, "init", Role.INIT), container(2)))
+    written = parse_checkpoint(kubelet_checkpoint(node.ledger), "checkpoint")
+    assert written.entries == {"p": {"app": cpus("1-2"), "init": cpus("1")}}
+    assert str(written.shared) == ("3-7" if options else "0,3-7")
+    objection = checkpoint_objection(
+        settings=node.settings,
+        online=node.topology.online,
+        reserved=node.ledger.pools.reserved,
+        policy=written.policy,
+        shared=written.shared,
+        entries=written.entries,
+        checksum_ok=written.checksum_ok,
+    )
+    assert objection is None

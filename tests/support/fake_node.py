@@ -1,0 +1,373 @@
+"""The real manager on a fake kernel, with the test as its kubelet, runtime and systemd."""
+
+import errno
+import itertools
+import posixpath
+from contextlib import suppress
+from dataclasses import replace
+from types import SimpleNamespace
+
+from cpuwarden.core.cgroup_names import CgroupNames, is_within, slice_path
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.pods import Qos, Role
+from cpuwarden.core.refusal import Refusal
+from cpuwarden.core.settings import CgroupDriver
+from cpuwarden.linux.cgroup_limits import read_quota
+from cpuwarden.linux.systemd import SystemdError
+from cpuwarden.node.cgroup_enforcer import CgroupEnforcer
+from cpuwarden.node.cpus_files import CpusFiles
+from cpuwarden.node.manager import NodeManager, Parts
+from cpuwarden.node.pool_source import PoolSource
+from cpuwarden.node.report import describe
+from cpuwarden.node.state import StateStore
+from cpuwarden.runtimes.contract import Instance, Phase, Sandbox
+from cpuwarden.runtimes.process.limits import container_limits, pod_limits
+from tests.support.builders import F8, cpus, settings, unplugged
+from tests.support.fake_cgroups import FakeKernel
+
+
+class NoIsolation:
+    def fence_host(self, settings, topology, exclusive):
+        return []
+
+    steer_irqs = fence_host
+
+
+class Recorder:
+    """Stands where the API server's link would."""
+
+    def __init__(self):
+        self.notices = []
+        self.ready = False
+
+    def record(self, notice):
+        self.notices.append(notice)
+
+    def publish(self, ledger, degraded):
+        self.ledger, self.degraded = ledger, degraded
+
+    def mark_ready(self):
+        self.ready = True
+
+
+class FakeSystemd:
+    """Keeps each unit's properties, and writes them to its cgroup when they are set and at a reload."""
+
+    def __init__(self, node):
+        self.node = node
+        self.cpus, self.quotas = {}, {}
+        self.units_set = []
+        self.hangs = False
+
+    def set_allowed_cpus(self, unit, cpus):
+        self._answer(unit)
+        self.cpus[slice_path(unit)] = cpus
+        with suppress(OSError):
+            self.node.kernel.set_cpus(slice_path(unit), cpus)
+
+    def set_cpu_quota(self, unit, quota_us, period_us):
+        self._answer(unit)
+        self.quotas[slice_path(unit)] = quota_us
+
+    def reload(self):
+        kernel = self.node.kernel
+        for path in filter(kernel.cpuset.exists, self.cpus if kernel.version == 2 else ()):
+            with suppress(OSError):
+                kernel.set_cpus(path, self.cpus[path])
+        for path in filter(kernel.cpuset.exists, list(self.quotas)):
+            self.node.set_quota(path, self.quotas[path])
+
+    def _answer(self, unit):
+        if self.hangs:
+            raise SystemdError(errno.ETIMEDOUT, "systemd does not answer", unit)
+        self.units_set.append(unit)
+
+
+class FakeNode:
+    """With `agent`, pods have pause processes and arrive admitted; otherwise they are offered, as by `run`."""
+
+    def __init__(self, state_dir, version=2, topology=F8, *, root=None, agent=False, systemd=False, **fields):
+        self.state_dir, self.agent = state_dir, agent
+        self.machine = self.topology = topology
+        self.settings = settings(**fields)
+        self.kernel = FakeKernel(version, topology.online)
+        self.systemd = FakeSystemd(self) if systemd else None
+        self.names = CgroupNames.for_setting(
+            CgroupDriver.SYSTEMD if systemd else CgroupDriver.CGROUPFS, "/pods"
+        )
+        self.kernel.create(self.names.root, root)
+        for qos in Qos:
+            self.kernel.create(self.names.qos(qos))
+        self.sandboxes, self.offers, self.instances, self.placements = {}, {}, {}, {}
+        self.pauses = {}
+        self.pod_lives = {}
+        """A number for each running pod, which differs once it has been stopped and started again."""
+        self._tasks = itertools.count(100)
+        self.restart()
+
+    def restart(self, *, reverse=False):
+        """A new process, as after `kill -9`: it has only the kernel and the state folder."""
+        self.listener = Recorder()
+        self.admitted, self.evicted = [], []
+        store = StateStore(self.state_dir)
+        saved = store.load()
+        enforcer = CgroupEnforcer(
+            self.kernel.cgroups, self.names, self.systemd, saved.tree, owns_kubepods=not self.agent
+        )
+        pools = PoolSource(self.settings, lambda: self.topology, enforcer.root_cpus)
+        parts = Parts(
+            pools, enforcer, store, CpusFiles(self.state_dir), NoIsolation(), listener=self.listener
+        )
+        self.manager = NodeManager(parts, saved, None if self.agent else self)
+        self.synchronize(reverse=reverse)
+        for sandbox in self.offers.values():
+            self.manager.offer_pod(sandbox)
+
+    def synchronize(self, *, reverse=False):
+        order = -1 if reverse else 1
+        self.manager.synchronize(
+            list(self.sandboxes.values())[::order], list(self.instances.values())[::order]
+        )
+
+    def start_pod(self, uid):
+        self.admitted.append(uid)
+
+    def evict_pod(self, uid, cause):
+        self.evicted.append(uid)
+
+    def add(self, pod, *, start=True):
+        sandbox = Sandbox(pod, self.names.pod(pod.qos, pod.uid))
+        if self.agent:
+            self._make_sandbox(sandbox)
+            self.manager.update_pod(sandbox)
+        else:
+            self.offers[pod.uid] = sandbox
+            self.manager.offer_pod(sandbox)
+        self.settle(start=start)
+        if self.agent and start:
+            self.start_containers(pod.uid)
+
+    def add_unseen(self, pod):
+        """Start a pod while the manager is down, or without the event reaching it."""
+        self._make_sandbox(Sandbox(pod, self.names.pod(pod.qos, pod.uid)))
+        for container in pod.containers:
+            if container.role is not Role.INIT:
+                instance = self._create(self._new_instance(pod.uid, container.name), None, lift_quota=False)
+                self.instances[instance.id] = replace(instance, phase=Phase.RUNNING)
+
+    def settle(self, *, start=True):
+        """Make passes, and do what the manager asks, until it asks for nothing more."""
+        self.manager.reconcile(thorough=False)
+        while self.admitted or self.evicted:
+            if self.evicted:
+                victim = self.sandboxes[self.evicted.pop(0)]
+                self._destroy(victim.pod.uid)
+                self.offers[victim.pod.uid] = victim
+                self.manager.offer_pod(victim)
+            else:
+                uid = self.admitted.pop(0)
+                self._make_sandbox(self.offers.pop(uid))
+                if start:
+                    self.start_containers(uid)
+            self.manager.reconcile(thorough=False)
+
+    def start_containers(self, uid):
+        for container in self.sandboxes[uid].pod.containers:
+            refusal = self.start(uid, container.name)
+            if container.role is Role.INIT:
+                if refusal:
+                    break
+                self.exit(uid, container.name)
+        self.manager.reconcile(thorough=False)
+
+    def start(self, uid, name):
+        """Returns the refusal, if there is one."""
+        instance = self._new_instance(uid, name)
+        placement = self.manager.place(instance)
+        if isinstance(placement, Refusal):
+            return placement
+        self.placements[uid, name] = placement
+        instance = self._create(instance, placement.cpus, lift_quota=placement.lift_quota)
+        if refusal := self.manager.confirm(instance):
+            self.kernel.destroy(instance.cgroup)
+            self.forget(instance.id)
+            return refusal
+        self.on_first_instruction(instance)
+        self._report(replace(instance, phase=Phase.RUNNING))
+        return None
+
+    def on_first_instruction(self, instance):
+        held = self.ledger.held(instance.pod_uid, instance.name)
+        if self.sandboxes[instance.pod_uid].pod.critical and self.manager.degraded:
+            return
+        assert self.kernel.allowed(instance.pid) == self.ledger.allowed(instance.pod_uid, instance.name)
+        for task, owner in self.owners().items():
+            if owner != (instance.pod_uid, instance.name):
+                assert held.isdisjoint(self.kernel.allowed(task)), f"{owner} is still on {held}"
+
+    def exit(self, uid, name, code=0):
+        instance = self.running(uid, name)
+        self.kernel.destroy(instance.cgroup)
+        self._report(replace(instance, phase=Phase.EXITED, exit_code=code))
+        return instance.id
+
+    def forget(self, instance_id):
+        del self.instances[instance_id]
+        self.manager.remove_container(instance_id)
+
+    def remove(self, uid):
+        if self.offers.pop(uid, None):
+            self.manager.remove_pod(uid)
+        else:
+            self._destroy(uid)
+        self.settle()
+
+    def resize(self, pod):
+        self.sandboxes[pod.uid] = replace(self.sandboxes[pod.uid], pod=pod)
+        self.manager.update_pod(self.sandboxes[pod.uid])
+        self.settle()
+
+    def reconfigure(self, **fields):
+        wanted = settings(**fields)
+        self.manager.parts.pools.reconfigure(wanted)
+        self.settings = wanted
+        self.manager.reconcile()
+
+    def set_offline(self, offline):
+        self.topology = unplugged(self.machine, offline)
+        self.kernel.set_online(self.topology.online)
+
+    def set_root(self, root):
+        """As an administrator would: on v1 everything beneath must be narrowed first."""
+        wanted, tree = cpus(root), self.kernel.cpuset
+        if self.kernel.version == 2:
+            return self.kernel.set_cpus(self.names.root, wanted)
+        beneath = sorted(path for path in tree.groups if is_within(path, self.names.root))
+        for path in beneath:
+            now, parent = tree.groups[path].cpus, tree.groups[posixpath.dirname(path)].cpus
+            tree.groups[path].cpus = wanted if path == self.names.root else now & parent or (now and parent)
+        return None
+
+    def make_child(self, uid, name, child="child", cpus=None):
+        """The container makes a cgroup of its own, by default a copy of its cpuset, and runs a task in it."""
+        parent = self.running(uid, name).cgroup
+        path = f"{parent}/{child}"
+        self.kernel.create(path, cpus or self.kernel.effective(parent))
+        self.kernel.start_task(path, next(self._tasks))
+        return path
+
+    def set_quota(self, path, quota_us):
+        files = self.kernel.cgroups.hierarchies["cpu"].groups[path].files
+        if self.kernel.version == 1:
+            files["cpu.cfs_quota_us"] = str(quota_us or -1)
+        else:
+            files["cpu.max"] = f"{quota_us or 'max'} 100000"
+
+    @property
+    def ledger(self):
+        return self.manager.book.ledger
+
+    def running(self, uid, name="app"):
+        found = (it for it in self.instances.values() if (it.pod_uid, it.name) == (uid, name))
+        return next((instance for instance in found if instance.phase is not Phase.EXITED), None)
+
+    def cpus(self, uid, name="app"):
+        """Where the container may run, by the kernel's word."""
+        return str(self.kernel.allowed(self.running(uid, name).pid))
+
+    def quota(self, path):
+        return read_quota(self.kernel.cgroups, path)[0]
+
+    def owners(self):
+        """Each task's pod UID and container name; a pause process has no name."""
+        owners = {task: (uid, None) for uid, task in self.pauses.items()}
+        # Hotplug never moves a task in the cpu hierarchy.
+        homes = self.kernel.cgroups.hierarchies["cpu"].home
+        leaves = {it.cgroup: (it.pod_uid, it.name) for it in self.instances.values()}
+        for task, path in homes.items():
+            if owner := leaves.get(path) or leaves.get(posixpath.dirname(path)):
+                owners[task] = owner
+        return owners
+
+    def status(self):
+        return describe(self.manager, SimpleNamespace(name="fake", caveats=[]))
+
+    def row(self, uid, name="app"):
+        return next(
+            it for it in self.status().containers if (it.pod, it.container) == (f"default/{uid}", name)
+        )
+
+    def check(self):
+        """Make a pass; then the guarantees hold in the kernel, and a second pass writes nothing."""
+        self.manager.reconcile()
+        self.settle()
+        self.manager.reconcile()
+        ledger, pools = self.ledger, self.ledger.pools
+        usable = self.topology.online & self.kernel.effective(self.names.root)
+        assert pools.usable == usable & (self.settings.allowed_cpus or usable)
+        assert ledger.shared
+        assert ledger.shared | ledger.exclusive <= pools.usable
+        assert ledger.exclusive.isdisjoint(pools.reserved | ledger.shared)
+        assert pools.shareable <= ledger.shared | ledger.exclusive, "a CPU is lost"
+        assert ledger.tenants.keys() <= self.sandboxes.keys()
+        mains = {it.pid for it in self.instances.values()} | set(self.pauses.values())
+        in_use = {}
+        for task, owner in self.owners().items():
+            allowed, granted = self.kernel.allowed(task), ledger.allowed(*owner)
+            assert allowed == granted if task in mains else allowed <= granted, (owner, allowed, granted)
+            in_use[owner] = ledger.held(*owner)
+        assert sum(map(len, in_use.values())) == len(CpuSet.union(in_use.values())), in_use
+        writes_before = len(self.kernel.writes)
+        self.manager.reconcile()
+        assert self.kernel.writes[writes_before:] == []
+
+    def _make_sandbox(self, sandbox):
+        self.sandboxes[sandbox.pod.uid] = sandbox
+        self.pod_lives[sandbox.pod.uid] = next(self._tasks)
+        self.kernel.create(sandbox.cgroup)
+        self._limit(sandbox.cgroup, pod_limits(sandbox.pod, self.settings, lift_quota=False).quota_us)
+        if self.agent:
+            self.pauses[sandbox.pod.uid] = task = next(self._tasks)
+            self.kernel.create(f"{sandbox.cgroup}/pause")
+            self.kernel.start_task(f"{sandbox.cgroup}/pause", task)
+
+    def _new_instance(self, uid, name):
+        task = next(self._tasks)
+        leaf = f"{name}-{task}{'.scope' if self.systemd else ''}"
+        return Instance(str(task), uid, name, f"{self.sandboxes[uid].cgroup}/{leaf}", Phase.CREATED)
+
+    def _create(self, instance, cpus, *, lift_quota):
+        instance = self.instances[instance.id] = replace(instance, pid=int(instance.id))
+        self.kernel.create(instance.cgroup, cpus)
+        self.kernel.start_task(instance.cgroup, instance.pid)
+        container = self.sandboxes[instance.pod_uid].pod.container(instance.name)
+        self._limit(
+            instance.cgroup, container_limits(container, self.settings, lift_quota=lift_quota).quota_us
+        )
+        if self.systemd and cpus:
+            self.systemd.cpus[instance.cgroup] = cpus
+        return instance
+
+    def _limit(self, path, quota_us):
+        self.set_quota(path, quota_us)
+        if self.systemd:
+            self.systemd.quotas[path] = quota_us
+
+    def _report(self, instance):
+        self.instances[instance.id] = instance
+        self.manager.update_container(instance)
+
+    def _destroy(self, uid):
+        self.drop(uid)
+        self.manager.remove_pod(uid)
+
+    def drop(self, uid):
+        """End a pod without telling the manager."""
+        cgroup = self.sandboxes.pop(uid).cgroup
+        self.kernel.destroy(cgroup)
+        self.pauses.pop(uid, None)
+        del self.pod_lives[uid]
+        self.instances = {key: it for key, it in self.instances.items() if it.pod_uid != uid}
+        for properties in (self.systemd.cpus, self.systemd.quotas) if self.systemd else ():
+            for path in [path for path in properties if is_within(path, cgroup)]:
+                del properties[path]
