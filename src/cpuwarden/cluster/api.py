@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import socket
 import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
@@ -24,7 +25,7 @@ _TIMEOUT_S = 30.0
 _CONNECT_TIMEOUT_S = 10.0
 _WATCH_S = (240, 480)
 # The kubelet replaces a projected token well before it expires, and client-go looks once a minute too.
-_CREDENTIALS_MAX_AGE_S = 60.0
+_TOKEN_MAX_AGE_S = 60.0
 
 
 class ApiError(Exception):
@@ -38,6 +39,10 @@ class ApiError(Exception):
     def final(self) -> bool:
         """The server turned the request down, so nothing was changed."""
         return self.status is not None and self.status < HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+class UnreachableError(ApiError):
+    """There was no connection, so the request was never sent."""
 
 
 class Status(msgspec.Struct):
@@ -54,11 +59,14 @@ class Api:
         self._credentials = credentials
         self._tls: ssl.SSLContext | None = None
         self._token: str | None = None
-        self._token_read_at: float | None = None
+        self._token_expires_at = 0.0
         self._token_lock = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(headers={"User-Agent": f"cpuwarden/{__version__}"})
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=_probing_socket),
+            headers={"User-Agent": f"cpuwarden/{__version__}"},
+        )
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -87,7 +95,7 @@ class Api:
         await self.send("PATCH", path, body, content_type=_APPLY_PATCH, params=params)
 
     async def watch(self, path: str, params: Mapping[str, str]) -> AsyncGenerator[bytes, None]:
-        """Yield each event's line. The server ends a watch, so a silently dead one runs into the deadline."""
+        """Yield each event's line. The server is told when to end, so a watch too can have a deadline."""
         seconds = random.randint(*_WATCH_S)
         query = {**params, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
         async with self._open("GET", path, query, timeout_s=seconds + _TIMEOUT_S) as response:
@@ -108,15 +116,15 @@ class Api:
         timeout_s: float = _TIMEOUT_S,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         cluster = self._credentials.cluster
+        tls, authorization = await self._identify()
         try:
-            self._tls = self._tls or self._credentials.tls_context()
             async with self._session.request(
                 method,
                 cluster.server.rstrip("/") + path,
                 params=params,
                 data=data,
-                headers={"Content-Type": content_type, **await self._authorization()},
-                ssl=self._tls,
+                headers={"Content-Type": content_type, **authorization},
+                ssl=tls,
                 server_hostname=cluster.tls_server_name,
                 proxy=cluster.proxy_url,
                 allow_redirects=False,
@@ -133,17 +141,34 @@ class Api:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if isinstance(error, ssl.SSLError | aiohttp.ClientSSLError):
                 self._forget_credentials()
+            if isinstance(error, aiohttp.ClientConnectorError):
+                raise UnreachableError(f"no connection to {cluster.server}: {error.os_error}") from error
             raise ApiError(f"no answer from {cluster.server}: {str(error) or 'timed out'}") from error
 
-    async def _authorization(self) -> dict[str, str]:
+    async def _identify(self) -> tuple[ssl.SSLContext, dict[str, str]]:
         async with self._token_lock:
-            if self._token_read_at is None or time.monotonic() - self._token_read_at > _CREDENTIALS_MAX_AGE_S:
-                self._token = await self._credentials.fetch_token()
-                self._token_read_at = time.monotonic()
-        return {"Authorization": f"Bearer {self._token}"} if self._token else {}
+            try:
+                tls = self._tls = self._tls or self._credentials.tls_context()
+                if time.monotonic() >= self._token_expires_at:
+                    self._token = await self._credentials.fetch_token()
+                    self._token_expires_at = time.monotonic() + _TOKEN_MAX_AGE_S
+            except (OSError, ValueError) as error:
+                problem = f"cannot load the certificates or the token: {str(error) or 'timed out'}"
+                raise UnreachableError(problem) from error
+        return tls, {"Authorization": f"Bearer {self._token}"} if self._token else {}
 
     def _forget_credentials(self) -> None:
-        self._tls = self._token_read_at = None
+        self._tls, self._token_expires_at = None, 0.0
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A quiet watch and a server that has lost power look alike. Probes tell them apart in a minute."""
+    family, kind, protocol, *_ = address
+    connection = socket.socket(family, kind, protocol)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 3)):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    return connection
 
 
 def _explain(body: bytes, status: int) -> str:

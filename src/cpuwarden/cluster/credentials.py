@@ -112,6 +112,9 @@ class Credentials:
     def _file(self, path: str | None, data: str | None) -> Iterator[str | None]:
         """OpenSSL loads keys only by path, and an inline key must not be left on a disk."""
         if not data:
+            if path:
+                # OpenSSL's own error would not name the file.
+                (self.folder / path).open("rb").close()
             yield str(self.folder / path) if path else None
             return
         try:
@@ -147,6 +150,13 @@ class Credentials:
 def find_credentials(kubeconfig: Path | None) -> Credentials | None:
     """The given kubeconfig, else the pod's service account. An address is never guessed."""
     return read_kubeconfig(kubeconfig) if kubeconfig else _service_account()
+
+
+def users_kubeconfig() -> Path | None:
+    """The file that kubectl would start with, for a command that a person runs."""
+    listed = os.environ.get("KUBECONFIG", "").split(os.pathsep)
+    paths = [Path(entry) for entry in listed if entry] or [Path(os.path.expanduser("~/.kube/config"))]
+    return next((path for path in paths if os.path.exists(path)), None)
 
 
 def _service_account() -> Credentials | None:

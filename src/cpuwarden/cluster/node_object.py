@@ -1,4 +1,4 @@
-"""The agent's two uses of its Node: to lift the start-up taint, and to name an owner for what it publishes."""
+"""The agent's two uses of its Node: to lift the start-up taint, and as the owner of what it publishes."""
 
 import logging
 from typing import Any

@@ -138,9 +138,8 @@ def read_report(body: msgspec.Raw) -> ReportedNode:
         uid: replace(Tenant.from_grants(uid, holder.cpus), finished=frozenset(holder.finished))
         for uid, holder in report.pods.items()
     }
-    return ReportedNode(
-        Ledger(_pools(report.machine, report.settings), tenants), report.unrequested, report.degraded
-    )
+    ledger = Ledger(_pools(report.machine, report.settings), tenants)
+    return ReportedNode(ledger, report.unrequested, report.degraded)
 
 
 def _describe_machine(pools: Pools) -> _Machine:

@@ -9,7 +9,7 @@ from cpuwarden.cluster.api import ApiError
 
 _log = logging.getLogger(__name__)
 
-FIRST_DELAY_S = 0.5
+_FIRST_DELAY_S = 0.5
 _LONGEST_DELAY_S = 30.0
 
 
@@ -17,7 +17,7 @@ class Retry:
     def __init__(self, task: str) -> None:
         """`task` completes the words "cannot ..."."""
         self._task = task
-        self._delay_s = FIRST_DELAY_S
+        self._delay_s = _FIRST_DELAY_S
         self._logged: set[int | None] = set()
 
     def log_once(self, error: ApiError) -> None:
@@ -39,7 +39,7 @@ class Retry:
         if self._logged:
             _log.info("can %s again", self._task)
         self._logged.clear()
-        self._delay_s = FIRST_DELAY_S
+        self._delay_s = _FIRST_DELAY_S
 
 
 async def wait_for_event(event: asyncio.Event, at_most_s: float) -> None:

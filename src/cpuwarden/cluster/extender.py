@@ -1,0 +1,160 @@
+"""The scheduler extender's four verbs."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from http import HTTPStatus
+
+import msgspec
+
+from cpuwarden.cluster.api import Api, ApiError, UnreachableError
+from cpuwarden.cluster.api_pods import ApiPod, read_pod
+from cpuwarden.cluster.fleet import Fleet, may_want_cpus
+from cpuwarden.cluster.verdicts import objection, score
+from cpuwarden.core import numa_hint
+from cpuwarden.core.admission import place
+from cpuwarden.core.errors import WardenError
+from cpuwarden.core.ledger import Ledger
+from cpuwarden.core.numa_hint import NUMA_HINT
+from cpuwarden.core.pods import Pod
+
+_log = logging.getLogger(__name__)
+
+# By then the API server has finished with a binding, one way or the other: its own limit is 60 s.
+SETTLE_AFTER_S = 90.0
+_SETTLE_PERIOD_S = 30.0
+_UNSETTLED = "cpuwarden: an earlier binding to another node may still arrive"
+
+
+class BindError(WardenError):
+    """The scheduler tries the pod again after a short back-off."""
+
+
+class Extender:
+    def __init__(self, api: Api, fleet: Fleet) -> None:
+        self._api = api
+        self._fleet = fleet
+
+    def filter(self, pod: Pod, names: Sequence[str]) -> dict[str, str]:
+        """The nodes that must not have the pod, each with the reason."""
+        if not may_want_cpus(pod):
+            return {}
+        if reservation := self._fleet.reservations.get(pod.uid):
+            return {name: _UNSETTLED for name in names if name != reservation.node}
+        pod, now = _with_hint(pod, ""), self._fleet.clock()
+        failed = {}
+        for name in names:
+            node = self._fleet.nodes.get(name)
+            if node and (reason := objection(node, node.expected, pod, now)):
+                failed[name] = reason
+        return failed
+
+    def prioritize(self, pod: Pod, names: Sequence[str]) -> dict[str, int]:
+        nodes, now = self._fleet.nodes, self._fleet.clock()
+        if not may_want_cpus(pod):
+            return {}
+        return {name: score(nodes[name], pod, now) for name in names if name in nodes}
+
+    def preempt(self, pod: Pod, victims: Mapping[str, Sequence[str]]) -> list[str]:
+        """The nodes where evicting these victims lets the pod in. Elsewhere they would die for nothing."""
+        if not may_want_cpus(pod):
+            return list(victims)
+        fleet, pod = self._fleet, _with_hint(pod, "")
+        return [
+            name
+            for name, uids in victims.items()
+            if name not in fleet.nodes
+            or not objection(fleet.nodes[name], fleet.ledger_without(name, uids), pod, fleet.clock())
+        ]
+
+    async def bind(self, pod: Pod, node: str) -> None:
+        """The CPUs are reserved before anything is awaited, so two pods cannot both take the last of them."""
+        retried = pod.uid in self._fleet.reservations
+        hint = self._reserve(pod, node) if may_want_cpus(pod) else ""
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            # The API server checks the UID, and copies the annotations to the pod in the same write.
+            "metadata": {"name": pod.name, "uid": pod.uid, "annotations": {NUMA_HINT: hint} if hint else {}},
+            "target": {"apiVersion": "v1", "kind": "Node", "name": node},
+        }
+        try:
+            await self._api.send("POST", f"{_path(pod.namespace, pod.name)}/binding", binding)
+        except ApiError as error:
+            # A try that got no answer may yet arrive. The watch or `settle` will tell.
+            if (error.final or isinstance(error, UnreachableError)) and not retried:
+                self._fleet.release(pod.uid)
+            raise BindError(str(error)) from error
+
+    async def find_pod(self, namespace: str, name: str, uid: str) -> Pod:
+        """The scheduler's request to bind does not carry the pod."""
+        if pod := self._fleet.waiting.get(uid):
+            return pod
+        try:
+            found = await self._fetch(namespace, name, uid)
+        except ApiError as error:
+            raise BindError(str(error)) from error
+        if found is None:
+            raise BindError(f"pod {namespace}/{name} no longer exists")
+        return found.pod
+
+    async def keep_settling(self) -> None:
+        while True:
+            await asyncio.sleep(_SETTLE_PERIOD_S)
+            await self.settle()
+
+    async def settle(self) -> None:
+        """Give back what was reserved for a binding that got no answer, once it is known to have failed."""
+        for uid, reservation in list(self._fleet.reservations.items()):
+            if self._fleet.clock() - reservation.made_at < SETTLE_AFTER_S:
+                continue
+            try:
+                found = await self._fetch(reservation.pod.namespace, reservation.pod.name, uid)
+            except ApiError:
+                return
+            if (found is None or not found.node) and self._fleet.reservations.get(uid) is reservation:
+                self._fleet.release(uid)
+
+    def _reserve(self, pod: Pod, name: str) -> str:
+        fleet = self._fleet
+        if fleet.is_bound(pod.uid):
+            raise BindError(f"pod {pod.full_name} is already bound")
+        if earlier := fleet.reservations.get(pod.uid):
+            if earlier.node != name:
+                raise BindError(_UNSETTLED)
+            fleet.reserve(earlier.pod, name)
+            return earlier.pod.choices.get(NUMA_HINT, "")
+        node = fleet.nodes.get(name)
+        if node is None:
+            return ""
+        pod = _with_hint(pod, "")
+        if reason := objection(node, node.expected, pod, fleet.clock()):
+            raise BindError(reason)
+        placed = node.expected and place(node.expected, pod)
+        hint = numa_hint.describe(placed, pod.uid) if isinstance(placed, Ledger) else ""
+        fleet.reserve(_with_hint(pod, hint), name)
+        if hint:
+            _log.info("binding %s to %s with CPUs %s", pod.full_name, name, hint)
+        return hint
+
+    async def _fetch(self, namespace: str, name: str, uid: str) -> ApiPod | None:
+        try:
+            found = read_pod(await self._api.get(_path(namespace, name)))
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+        except msgspec.DecodeError as error:
+            raise ApiError(f"the answer is not a Pod: {error}") from error
+        return found if found.pod.uid == uid else None
+
+
+def _path(namespace: str, name: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/pods/{name}"
+
+
+def _with_hint(pod: Pod, hint: str) -> Pod:
+    """A hint that came with a copied manifest is about some other node, so it is always replaced."""
+    annotations = {key: value for key, value in pod.annotations.items() if key != NUMA_HINT}
+    return replace(pod, annotations=annotations | ({NUMA_HINT: hint} if hint else {}))

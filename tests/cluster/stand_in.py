@@ -1,0 +1,89 @@
+"""Nodes that exist only as API objects, driven by the real link and the real core on a made-up machine."""
+
+import asyncio
+import random
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from cpuwarden.cluster.link import connect
+from cpuwarden.core.admission import place
+from cpuwarden.core.pods import Role
+from cpuwarden.core.refusal import Refusal
+
+LONGEST_START_S = 2.0
+
+
+def register(cluster, name, pools, taints=()):
+    resources = {"cpu": f"{pools.allocatable.millicpu}m", "memory": "256Gi", "pods": "110"}
+    node = {
+        "metadata": {"name": name},
+        "spec": {"taints": list(taints)},
+        "status": {"capacity": resources, "allocatable": resources},
+    }
+    cluster.call("POST", "/api/v1/nodes", node)
+
+
+class StandIn:
+    """Starts each pod after a random delay, so not in the order of binding, and only tries once."""
+
+    def __init__(self, name, kubeconfig, ledger):
+        self.name = name
+        self.link = connect(name, kubeconfig)
+        self.ledger = ledger
+        self.refused = {}
+        self._seen = set()
+        self._random = random.Random(name)
+
+    async def run(self):
+        self.link.publish(self.ledger, {})
+        self.link.mark_ready()
+        await self.link.run(self._pod_changed)
+
+    def stop_pod(self, uid):
+        self._change(self.ledger.without(uid))
+
+    def _pod_changed(self, uid):
+        if uid not in self._seen:
+            self._seen.add(uid)
+            self._later(self._start, self.link.pod(uid))
+
+    def _start(self, pod):
+        outcome = place(self.ledger, pod)
+        if isinstance(outcome, Refusal):
+            self.refused[pod.name] = outcome
+            return
+        self._change(outcome)
+        for container in pod.containers:
+            if container.role is Role.INIT:
+                self._later(self._finish_init, pod.uid, container.name)
+
+    def _finish_init(self, uid, name):
+        self._change(self.ledger.finish_init(uid, name))
+
+    def _change(self, ledger):
+        self.ledger = ledger
+        self.link.publish(ledger, {})
+
+    def _later(self, action, *arguments):
+        asyncio.get_running_loop().call_later(self._random.uniform(0, LONGEST_START_S), action, *arguments)
+
+
+@contextmanager
+def in_background(*coroutines):
+    """Runs them on one loop in a thread. Gives a function that calls another on that loop."""
+    started = Future()
+
+    async def run_all():
+        started.set_result((asyncio.get_running_loop(), asyncio.current_task()))
+        with suppress(asyncio.CancelledError):
+            await asyncio.gather(*coroutines)
+
+    with ThreadPoolExecutor(1) as thread:
+        outcome = thread.submit(asyncio.run, run_all())
+        loop, task = started.result()
+        try:
+            yield loop.call_soon_threadsafe
+        finally:
+            if not outcome.done():
+                loop.call_soon_threadsafe(task.cancel)
+            outcome.result()

@@ -1,0 +1,127 @@
+"""500 pods at once onto 50 two-socket nodes, through a real kube-scheduler."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import msgspec
+import pytest
+
+from cpuwarden.cluster.api_pods import PODS, read_pod
+from cpuwarden.cluster.report import REPORTS
+from cpuwarden.core.admission import Admission, admit
+from cpuwarden.core.numa_hint import NUMA_HINT, describe, hinted_cpus
+from cpuwarden.core.settings import NumaPolicy
+from tests.cluster.api_objects import manifest
+from tests.cluster.control_plane import wait_until
+from tests.cluster.stand_in import StandIn, in_background, register
+from tests.support.builders import empty_ledger, machine
+
+pytestmark = pytest.mark.cluster
+
+NODES, POD_COUNT = 50, 500
+EMPTY = empty_ledger(
+    machine(sockets=2, cores=8, threads=2), reserved="0,16", numa_policy=NumaPolicy.SINGLE_NUMA_NODE
+)
+
+
+def mixed_pods():
+    """They ask for a little more than the cluster has, so the last places are contested."""
+    choose = random.Random(7).choice
+    kinds = [
+        *[lambda name: manifest(name, choose([1, 2, 2, 4, 4, 6, 8, 10]))] * 4,
+        lambda name: manifest(name, choose([2, 4, 6]), choose([1, "500m"])),
+        lambda name: manifest(name, choose([2, 4]), init=choose([1, 2])),
+        lambda name: manifest(name, choose([2, 4, 8]), annotations={"cpuwarden/smt": "whole-cores"}),
+        lambda name: manifest(name, choose(["500m", "1500m"])),
+        *[lambda name: manifest(name, choose(["100m", "250m"]), burstable=True)] * 2,
+    ]
+    return [choose(kinds)(f"pod-{index}") for index in range(POD_COUNT)]
+
+
+class Burst:
+    def __init__(self, cluster, nodes):
+        self.cluster, self.nodes = cluster, nodes
+        self.bound, self.pending = [], []
+
+    def look(self):
+        pods = [read_pod(msgspec.json.encode(item)) for item in self.cluster.items(PODS)]
+        self.bound = [seen.pod for seen in pods if seen.node]
+        self.pending = [seen.pod for seen in pods if not seen.node]
+        return self
+
+    @property
+    def refused(self):
+        return {name: refusal for node in self.nodes for name, refusal in node.refused.items()}
+
+    def all_started(self):
+        return sum(len(node.ledger.tenants) + len(node.refused) for node in self.nodes) == len(self.bound)
+
+    def has_room_for(self, pod):
+        return any(isinstance(admit(node.ledger, pod), Admission) for node in self.nodes)
+
+    def summary(self):
+        pinned = sum(len(node.ledger.exclusive) for node in self.nodes)
+        return (
+            f"{len(self.bound)} bound, {len(self.refused)} refused by their node, "
+            f"{len(self.pending)} pending, {pinned} CPUs granted"
+        )
+
+
+@contextmanager
+def waiting_burst(cluster):
+    names = [f"node-{index}" for index in range(NODES)]
+    for name in names:
+        register(cluster, name, EMPTY.pools)
+    nodes = [StandIn(name, cluster.agent_kubeconfig(name), EMPTY) for name in names]
+    with in_background(*(node.run() for node in nodes)):
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(cluster.create_pod, mixed_pods()))
+        wait_until(lambda: len(cluster.items(REPORTS)) == NODES, "all reports")
+        yield Burst(cluster, nodes)
+
+
+def assert_placed_well(burst):
+    def finished():
+        return burst.look().all_started() and not any(map(burst.has_room_for, burst.pending))
+
+    wait_until(lambda: burst.refused or finished(), "every pod that a node could hold to start", period_s=2)
+    assert burst.refused == {}
+    assert burst.pending, "the burst is meant to fill the cluster"
+    for node in burst.nodes:
+        for uid, tenant in node.ledger.tenants.items():
+            assert bool(describe(node.ledger, uid)) == (NUMA_HINT in tenant.pod.annotations)
+            assert all(cpus == hinted_cpus(tenant.pod, name) for name, cpus in tenant.grants.items())
+
+
+def test_no_bound_pod_is_refused_and_none_waits_that_would_fit(cluster, figure):
+    with waiting_burst(cluster) as burst, cluster.extender(), cluster.scheduler():
+        assert_placed_well(burst)
+    figure(f"with the extender: {burst.summary()}")
+
+
+def test_that_still_holds_when_the_extender_is_killed_in_mid_burst(cluster, figure):
+    def started():
+        return sum(len(node.ledger.tenants) for node in burst.nodes)
+
+    with waiting_burst(cluster) as burst, cluster.scheduler():
+        # Leaving the block sends SIGKILL. The nodes lag, so many bound pods are in no report yet.
+        with cluster.extender():
+            wait_until(lambda: started() >= POD_COUNT // 5, "the burst to be under way", period_s=0.02)
+        bound_at_kill = len(burst.look().bound)
+        with cluster.extender():
+            assert_placed_well(burst)
+    assert bound_at_kill < len(burst.bound), "the kill came too late to prove anything"
+    figure(f"with the extender killed after {bound_at_kill} pods: {burst.summary()}")
+
+
+def test_the_stock_scheduler_alone_misplaces_pods(cluster, figure):
+    def all_tried():
+        return all(item["status"].get("conditions") for item in cluster.items(PODS))
+
+    with waiting_burst(cluster) as burst:
+        with cluster.scheduler(with_extender=False):
+            wait_until(all_tried, "the scheduler to try every pod", period_s=2)
+        wait_until(lambda: burst.look().all_started(), "the nodes to try every pod", period_s=1)
+    assert burst.refused
+    figure(f"stock scheduler alone: {burst.summary()}")

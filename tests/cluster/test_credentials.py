@@ -1,0 +1,115 @@
+import asyncio
+import base64
+import subprocess
+import sys
+
+import pytest
+
+from cpuwarden.cluster import credentials
+from cpuwarden.cluster.api import Api, ApiError, UnreachableError
+from cpuwarden.cluster.credentials import find_credentials, read_kubeconfig
+from cpuwarden.cluster.link import connect
+from cpuwarden.core.errors import InputError
+from tests.cluster.fake_api import FakeApi, write_kubeconfig
+
+SERVER = "https://127.0.0.1:1"
+
+
+@pytest.fixture
+def service_account(tmp_path, monkeypatch):
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "::1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "443")
+    (tmp_path / "token").write_text("mounted\n")
+    return tmp_path
+
+
+def test_a_pod_uses_its_service_account(service_account):
+    found = find_credentials(None)
+    assert found.cluster.server == "https://[::1]:443"
+    assert asyncio.run(found.fetch_token()) == "mounted"
+
+
+def test_a_kubeconfig_wins_over_the_service_account(service_account):
+    assert find_credentials(write_kubeconfig(service_account, SERVER)).cluster.server == SERVER
+
+
+def test_an_agent_guesses_no_address_and_takes_no_kubeconfig_unasked(service_account, monkeypatch):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(service_account, SERVER)))
+    assert connect("node", None) is None
+
+
+@pytest.mark.parametrize("name", [None, "", "Node_1", "../pods", "a,b=c"])
+def test_credentials_need_a_valid_node_name(service_account, name):
+    with pytest.raises(InputError, match="--node-name"):
+        connect(name, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "no current-context"),
+        ("- a list", "Expected `object`"),
+        ("current-context: gone", "contexts: there is no entry named 'gone'"),
+        (
+            "current-context: a\ncontexts: [{name: a, context: {cluster: b}}]\n"
+            "clusters: [{name: b, cluster: {}}]",
+            "missing required field `server`",
+        ),
+    ],
+)
+def test_a_bad_kubeconfig_is_named_with_its_fault(tmp_path, text, complaint):
+    path = tmp_path / "config"
+    path.write_text(text)
+    with pytest.raises(InputError, match=f"{path}: .*{complaint}"):
+        read_kubeconfig(path)
+
+
+def test_a_rotated_token_is_read_again_after_a_refusal(tmp_path):
+    server = FakeApi(401, {})
+
+    async def scenario():
+        (tmp_path / "token").write_text("old")
+        async with server.serving(tmp_path, {"tokenFile": "token"}) as api:
+            with pytest.raises(ApiError, match="does not accept"):
+                await api.get("/")
+            (tmp_path / "token").write_text("new")
+            await api.get("/")
+
+    asyncio.run(scenario())
+    assert [call.authorization for call in server.calls] == ["Bearer old", "Bearer new"]
+
+
+def test_a_credential_plugin_supplies_the_token(tmp_path):
+    program = "import json, os; print(json.dumps({'status': {'token': os.environ['WHO']}}))"
+    plugin = {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": sys.executable,
+        "args": ["-c", program],
+        "env": [{"name": "WHO", "value": "me"}],
+    }
+    found = read_kubeconfig(write_kubeconfig(tmp_path, SERVER, {"exec": plugin}))
+    assert asyncio.run(found.fetch_token()) == "me"
+
+
+def test_inline_certificates_load(tmp_path):
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", "-"]
+    made = subprocess.run(
+        ["openssl", "req", "-x509", *key, "-subj", "/CN=a"], capture_output=True, check=True
+    )
+    data = base64.b64encode(made.stdout).decode()
+    user = {"client-certificate-data": data, "client-key-data": data}
+    path = write_kubeconfig(tmp_path, SERVER, user, **{"certificate-authority-data": data})
+    assert len(read_kubeconfig(path).tls_context().get_ca_certs()) == 1
+
+
+def test_a_certificate_that_is_not_there_yet_is_a_passing_fault_that_names_it(tmp_path):
+    path = write_kubeconfig(tmp_path, SERVER, {"client-certificate": "pki/current.pem"})
+
+    async def call():
+        async with Api(read_kubeconfig(path)) as api:
+            await api.get("/")
+
+    with pytest.raises(UnreachableError, match=f"{tmp_path}/pki/current.pem"):
+        asyncio.run(call())

@@ -1,0 +1,286 @@
+import asyncio
+import itertools
+import json
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+from click.testing import CliRunner
+
+from cpuwarden.cli.main import cpuwarden
+from cpuwarden.cluster import extender_server
+from cpuwarden.cluster.api import ApiError, UnreachableError
+from cpuwarden.cluster.api_pods import read_pod
+from cpuwarden.cluster.extender import SETTLE_AFTER_S, BindError, Extender
+from cpuwarden.cluster.extender_server import Verbs, make_app, parse_loopback
+from cpuwarden.cluster.fleet import Fleet
+from cpuwarden.cluster.report import STALE_AFTER_S
+from cpuwarden.cluster.verdicts import SILENT, UNREADABLE
+from cpuwarden.core.admission import place
+from cpuwarden.core.ledger import Ledger
+from cpuwarden.core.numa_hint import NUMA_HINT
+from cpuwarden.core.settings import NumaPolicy
+from tests.cluster.api_objects import NOW, raw, stored_pod, stored_report
+from tests.support.builders import CRITICAL, N16, empty_ledger, guaranteed
+
+EMPTY = empty_ledger(N16, reserved="0,8", numa_policy=NumaPolicy.SINGLE_NUMA_NODE)
+
+
+def holding(*counts):
+    ledger = EMPTY
+    for index, count in enumerate(counts):
+        ledger = place(ledger, guaranteed(f"held-{index}", count))
+    return ledger
+
+
+def pod(name, *cpus, **fields):
+    return read_pod(raw(stored_pod(name, *cpus, **fields))).pod
+
+
+class Scene:
+    """An extender, with this object for its API server and its clock."""
+
+    def __init__(self, **ledgers):
+        self.now, self.failure, self.hints, self.stored = NOW, None, {}, {}
+        self.fleet = Fleet(lambda: self.now)
+        self.extender = Extender(self, self.fleet)
+        for name, ledger in ledgers.items():
+            self.report(name, ledger)
+
+    def report(self, name, ledger, at=NOW):
+        self.fleet.put_report(name, raw(stored_report(name, ledger, at=at)))
+
+    def see(self, name, cpus, node, hint=None):
+        annotations = {NUMA_HINT: hint} if hint else {}
+        self.fleet.put_pod(name, raw(stored_pod(name, cpus, nodeName=node, annotations=annotations)))
+
+    def takes(self, cpus, node="a", **fields):
+        return not self.extender.filter(pod("probe", cpus, **fields), [node])
+
+    def bind(self, name, cpus, node="a", **fields):
+        asyncio.run(self.extender.bind(pod(name, cpus, **fields), node))
+
+    def fail_to_bind(self, name, cpus, failure):
+        self.failure = failure
+        with pytest.raises(BindError):
+            self.bind(name, cpus)
+        self.failure = None
+
+    async def send(self, method, path, body):
+        await asyncio.sleep(0)
+        if self.failure:
+            raise self.failure
+        self.hints[body["metadata"]["name"]] = body["metadata"]["annotations"].get(NUMA_HINT)
+
+    async def get(self, path):
+        if (found := self.stored.get(path.rpartition("/")[2])) is None:
+            raise ApiError("not found", 404)
+        return json.dumps(found).encode()
+
+
+def test_r40_nodes_with_enough_cpus_in_the_wrong_places_fail_for_one_reason():
+    scene = Scene(a=holding(5, 5), b=holding(4, 6), roomy=holding(5))
+    failed = scene.extender.filter(pod("new", 4), ["a", "b", "roomy", "no-agent"])
+    assert list(failed) == ["a", "b"]
+    assert failed["a"] == failed["b"]
+    assert "TopologyAffinityError" in failed["a"]
+
+
+def test_a_fault_of_the_pod_itself_is_explained_with_its_remedy():
+    failed = Scene(a=EMPTY).extender.filter(pod("new", 2, annotations={"cpuwarden/cpus": "mixed"}), ["a"])
+    assert "allowMixed" in failed["a"]
+
+
+@pytest.mark.parametrize(
+    ("cpus", "fields"),
+    [
+        ("1500m", {}),
+        (4, {"burstable": True}),
+        (4, {"annotations": {"cpuwarden/cpus": "shared"}}),
+        (4, {"annotations": {"cpuwarden/when-full": "shared"}}),
+        (4, {"priority": CRITICAL}),
+    ],
+)
+def test_pods_that_can_run_shared_pass_a_full_and_silent_node_untouched(cpus, fields):
+    scene = Scene(a=holding(7, 7))
+    scene.now += STALE_AFTER_S + 1
+    assert scene.takes(cpus, **fields)
+    scene.bind("new", cpus, **fields)
+    assert scene.hints == {"new": None}
+
+
+def test_two_pods_cannot_take_one_slot():
+    scene = Scene(a=holding(7))
+
+    async def race():
+        binds = [scene.extender.bind(pod(name, 6), "a") for name in ("first", "second")]
+        return await asyncio.gather(*binds, return_exceptions=True)
+
+    won, lost = asyncio.run(race())
+    assert won is None
+    assert isinstance(lost, BindError)
+    assert scene.hints == {"first": "app=9-14"}
+
+
+def test_with_their_hints_pods_fit_in_every_order_of_starting():
+    scene, counts = Scene(a=EMPTY), {"p": 3, "q": 4, "r": 3, "s": 2, "t": 2}
+    for name, count in counts.items():
+        scene.bind(name, count, annotations={NUMA_HINT: "app=10-12"})
+
+    def all_fit(order, hints):
+        ledger = EMPTY
+        for name in order:
+            ledger = place(ledger, pod(name, counts[name], annotations={NUMA_HINT: hints.get(name, "")}))
+            if not isinstance(ledger, Ledger):
+                return False
+        return True
+
+    assert all(all_fit(order, scene.hints) for order in itertools.permutations(counts))
+    assert not all(all_fit(order, {}) for order in itertools.permutations(counts))
+
+
+def test_a_new_extender_learns_from_bound_pods_what_no_report_shows_yet():
+    scene = Scene()
+    scene.see("bypassed", 2, "a")
+    scene.see("promised", 6, "a", hint="app=1-6")
+    scene.report("a", EMPTY)
+    assert scene.takes(5)
+    assert not scene.takes(6)
+
+
+def test_a_pod_counts_once_and_until_both_the_server_and_the_node_let_it_go():
+    scene = Scene(a=holding(7))
+    scene.bind("db", 4)
+    scene.see("db", 4, "a", scene.hints["db"])
+    scene.report("a", place(holding(7), guaranteed("db", 4)))
+    assert scene.takes(3)
+    scene.fleet.drop_pod("db")
+    assert not scene.takes(4)
+    scene.report("a", holding(7))
+    assert scene.takes(7)
+
+
+@pytest.mark.parametrize("failure", [ApiError("forbidden", 403), UnreachableError("no connection")])
+def test_a_binding_that_certainly_failed_reserves_nothing(failure):
+    scene = Scene(a=holding(7))
+    scene.fail_to_bind("new", 7, failure)
+    assert scene.takes(7)
+
+
+@pytest.mark.parametrize(("node", "released"), [("", True), ("a", False), (None, True)])
+def test_a_binding_with_no_answer_keeps_its_cpus_until_its_outcome_is_known(node, released):
+    scene = Scene(a=holding(7))
+    scene.fail_to_bind("new", 7, ApiError("timed out"))
+    if node is not None:
+        scene.stored["new"] = stored_pod("new", 7, nodeName=node)
+    asyncio.run(scene.extender.settle())
+    assert not scene.takes(7)
+    scene.now += SETTLE_AFTER_S
+    asyncio.run(scene.extender.settle())
+    assert scene.takes(7) == released
+
+
+def test_a_binding_with_no_answer_is_retried_only_to_the_same_cpus():
+    scene = Scene(a=holding(7), b=EMPTY)
+    scene.fail_to_bind("new", 7, ApiError("timed out"))
+    assert list(scene.extender.filter(pod("new", 7), ["a", "b"])) == ["b"]
+    with pytest.raises(BindError):
+        scene.bind("new", 7, "b")
+    scene.fail_to_bind("new", 7, ApiError("already assigned", 409))
+    assert not scene.takes(7)
+    scene.bind("new", 7)
+    assert scene.hints == {"new": "app=9-15"}
+
+
+def test_a_silent_node_is_avoided_until_it_beats_again_by_whatever_clock():
+    scene = Scene(a=EMPTY)
+    scene.now += STALE_AFTER_S + 1
+    scene.report("a", EMPTY)
+    assert scene.extender.filter(pod("new", 2), ["a"]) == {"a": SILENT}
+    scene.report("a", EMPTY, at=NOW - 3600)
+    assert scene.takes(2)
+
+
+def test_an_unreadable_report_closes_only_its_own_node(caplog):
+    scene, future = Scene(b=EMPTY), stored_report("a", EMPTY)
+    for version in (2, 3):
+        future["report"]["version"] = version
+        scene.fleet.put_report("a", raw(future))
+    assert scene.extender.filter(pod("new", 2), ["a", "b"]) == {"a": UNREADABLE}
+    assert scene.takes("500m")
+    assert len(caplog.records) == 1
+
+
+def test_a_replaced_report_outlives_the_news_that_the_old_one_is_gone():
+    scene = Scene(a=EMPTY)
+    scene.fleet.put_report("new-uid", raw(stored_report("a", holding(7, 7))))
+    scene.fleet.drop_report("a")
+    assert not scene.takes(1)
+    scene.fleet.drop_report("new-uid")
+    assert scene.takes(1)
+
+
+def test_the_tightest_numa_node_scores_highest_and_a_split_lowest():
+    scene = Scene(exact=holding(3), empty=EMPTY, split=holding(5, 5), full=holding(7, 7))
+    scores = scene.extender.prioritize(pod("new", 4), ["exact", "empty", "split", "full"])
+    assert 10 == scores["exact"] > scores["empty"] > scores["split"] > scores["full"] == 0
+
+
+def test_preemption_is_vetoed_where_the_victims_free_the_wrong_cpus():
+    scene = Scene(a=holding(5, 2, 5), b=holding(5, 2, 5))
+    victims = {"a": ["held-1"], "b": ["held-0"], "no-agent": ["any"]}
+    assert scene.extender.preempt(pod("new", 4), victims) == ["b", "no-agent"]
+
+
+def post(scene, verb, body, current=True):
+    async def call():
+        async with TestClient(TestServer(make_app(Verbs(scene.extender, lambda: current)))) as client:
+            response = await client.post(f"/{verb}", data=json.dumps(body))
+            return response.status, await response.json()
+
+    return asyncio.run(call())
+
+
+def test_only_shared_pods_are_answered_before_the_cluster_has_been_read(monkeypatch):
+    monkeypatch.setattr(extender_server, "_CATCH_UP_S", 0)
+    _, answer = post(Scene(), "filter", {"Pod": stored_pod("new", 2), "NodeNames": ["a"]}, current=False)
+    assert "has not read the cluster" in answer["Error"]
+    _, answer = post(Scene(), "filter", {"Pod": stored_pod("new", "100m"), "NodeNames": ["a"]}, current=False)
+    assert answer["NodeNames"] == ["a"]
+
+
+def test_bind_fetches_a_pod_that_it_has_not_seen_and_checks_its_uid():
+    scene = Scene(a=EMPTY)
+    scene.stored["new"] = stored_pod("new", 2)
+    request = {"PodName": "new", "PodNamespace": "default", "Node": "a"}
+    assert "no longer exists" in post(scene, "bind", request | {"PodUID": "older"})[1]["Error"]
+    assert post(scene, "bind", request | {"PodUID": "new"}) == (200, {})
+    assert scene.hints == {"new": "app=1-2"}
+
+
+@pytest.mark.parametrize(
+    ("verb", "body", "status", "complaint"),
+    [
+        ("filter", {"Pod": stored_pod("new", 2), "Nodes": {"items": []}}, 200, "nodeCacheCapable"),
+        ("filter", {"Pod": stored_pod("new", "lots"), "NodeNames": []}, 200, "pod default/new"),
+        ("prioritize", [], 400, "not a request"),
+        ("bind", {"PodName": "a/../b", "PodNamespace": "a", "PodUID": "a", "Node": "a"}, 400, "PodName"),
+    ],
+)
+def test_a_bad_request_is_answered_with_its_fault(verb, body, status, complaint):
+    answered, answer = post(Scene(), verb, body)
+    assert answered == status
+    assert complaint in answer["Error"]
+
+
+@pytest.mark.parametrize(
+    "address", ["0.0.0.0:1", ":1", "[::]:1", "192.0.2.1:1", "host:1", "127.0.0.1", "[::1]:0"]
+)
+def test_the_extender_listens_on_nothing_but_loopback(address):
+    result = CliRunner().invoke(cpuwarden, ["scheduler", "--listen", address, "--kubeconfig", "absent"])
+    assert result.exit_code == 2
+    assert "is not a loopback address" in result.output
+
+
+def test_loopback_has_several_spellings():
+    assert parse_loopback("[::1]:80") == ("::1", 80)
+    assert parse_loopback("localhost:80") == ("127.0.0.1", 80)

@@ -1,0 +1,82 @@
+import pytest
+
+from cpuwarden.cluster.api_pods import read_pod
+from cpuwarden.cluster.node_pods import NodePods
+from tests.cluster.api_objects import raw, stored_pod
+from tests.cluster.fake_api import FakeApi
+
+pytestmark = pytest.mark.usefixtures("no_pauses")
+
+EXPIRED = ({"type": "ERROR", "object": {"code": 410, "message": "too old"}},)
+
+
+def listing(*pods, version="5", more=""):
+    return {"metadata": {"resourceVersion": version, "continue": more}, "items": list(pods)}
+
+
+def follow(folder, *answers):
+    server, pods, changed = FakeApi(*answers), NodePods("here"), []
+    server.drive(folder, lambda api: pods.run(api, changed.append), until_calls=len(answers) + 1)
+    return server, pods, changed
+
+
+def test_a_watch_that_ends_resumes_from_its_last_bookmark(tmp_path):
+    events = (
+        {"type": "ADDED", "object": stored_pod("b", 1, version="6")},
+        {"type": "DELETED", "object": stored_pod("a", 1, version="7")},
+        {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "9"}}},
+    )
+    server, pods, changed = follow(tmp_path, listing(stored_pod("a", 1)), events)
+    assert [call.query["resourceVersion"] for call in server.calls] == ["0", "5", "9"]
+    assert {call.query["fieldSelector"] for call in server.calls} == {"spec.nodeName=here"}
+    assert (pods.get("a"), pods.get("b").name, changed) == (None, "b", ["a", "b"])
+
+
+def test_an_expired_watch_lists_again_and_forgets_what_went_meanwhile(tmp_path, caplog):
+    before = listing(stored_pod("stays", 1), stored_pod("goes", 1))
+    pages = listing(stored_pod("stays", 1), more="next"), listing(stored_pod("new", 1))
+    server, pods, changed = follow(tmp_path, before, EXPIRED, *pages)
+    assert server.calls[3].query["continue"] == "next"
+    assert (pods.get("goes"), changed) == (None, ["stays", "goes", "new"])
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("fault", [503, 403, b"<html>a proxy's page\n"])
+def test_a_lasting_fault_is_logged_once_and_the_cache_stays(tmp_path, caplog, fault):
+    _, pods, _ = follow(tmp_path, listing(stored_pod("a", 1)), *[fault] * 5)
+    assert pods.get("a")
+    assert len(caplog.records) == 1
+
+
+def test_an_unreadable_pod_is_logged_once_and_does_not_hide_the_others(tmp_path, caplog):
+    bad = stored_pod("bad", "lots")
+    _, pods, _ = follow(tmp_path, listing(bad, stored_pod("good", 1)), ({"type": "MODIFIED", "object": bad},))
+    assert pods.get("good")
+    assert ["'bad'" in message for message in caplog.messages] == [True]
+
+
+def test_long_lines_and_unicode_line_ends_do_not_break_a_watch(tmp_path):
+    annotations = {"note": "\x85\u2028" * 50_000, "cpuwarden/smt": "spread"}
+    added = {"type": "ADDED", "object": stored_pod("a", 1, annotations=annotations)}
+    _, pods, _ = follow(tmp_path, listing(), (added,))
+    assert pods.get("a").annotations == {"cpuwarden/smt": "spread"}
+
+
+def test_a_mirror_pod_is_found_by_the_kubelets_uid_but_cannot_pose_as_another_pod(tmp_path):
+    def mirror(name, of):
+        return stored_pod(name, 8, annotations={"kubernetes.io/config.mirror": of})
+
+    _, pods, _ = follow(
+        tmp_path, listing(mirror("fake", "db"), stored_pod("db", 2), mirror("etcd", "abc123"))
+    )
+    assert (pods.get("abc123").name, pods.get("abc123").static) == ("etcd", True)
+    assert pods.get("db").name == "db"
+
+
+def test_a_resize_counts_only_once_the_kubelet_has_accepted_it():
+    sent = stored_pod("a", 8) | {"status": {"containerStatuses": [{"name": "app"}]}}
+    assert read_pod(raw(sent)).pod.requests.millicpu == 8000
+    sent["status"]["containerStatuses"][0]["allocatedResources"] = {"cpu": "2", "memory": "64Mi"}
+    (container,) = read_pod(raw(sent)).pod.containers
+    assert container.resources.guaranteed
+    assert container.resources.requests.millicpu == 2000

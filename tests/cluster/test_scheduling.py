@@ -1,0 +1,106 @@
+"""Small scenes with a real kube-scheduler, and `status --cluster` on their outcome."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+
+from cpuwarden.cluster.report import REPORTS
+from cpuwarden.core.numa_hint import NUMA_HINT
+from cpuwarden.core.settings import NumaPolicy
+from tests.cluster.api_objects import manifest
+from tests.cluster.control_plane import wait_until
+from tests.cluster.stand_in import StandIn, in_background, register
+from tests.support.builders import N16, empty_ledger
+
+pytestmark = pytest.mark.cluster
+
+EMPTY = empty_ledger(N16, reserved="0,8", numa_policy=NumaPolicy.SINGLE_NUMA_NODE)
+
+
+def read(cluster, name):
+    return cluster.call("GET", f"/api/v1/namespaces/default/pods/{name}")
+
+
+def why_pending(cluster, name):
+    conditions = read(cluster, name)["status"].get("conditions", [])
+    return "".join(each["message"] for each in conditions if each.get("reason") == "Unschedulable")
+
+
+def status(cluster, *options):
+    command = [sys.executable, "-m", "cpuwarden", "status", "--cluster", f"--kubeconfig={cluster.admin}"]
+    return subprocess.run([*command, *options], capture_output=True, text=True, check=True).stdout
+
+
+def run_pod(cluster, node, pod):
+    uid = cluster.create_pod(pod)
+    wait_until(lambda: uid in node.ledger.tenants, f"{pod['metadata']['name']} to start")
+    return uid
+
+
+@pytest.fixture
+def scene(cluster):
+    """One node with five CPUs taken on each socket."""
+    register(cluster, "only", EMPTY.pools)
+    node = StandIn("only", cluster.agent_kubeconfig("only"), EMPTY)
+    with in_background(node.run()) as call, cluster.extender(), cluster.scheduler():
+        wait_until(lambda: cluster.items(REPORTS), "the report")
+        uids = [run_pod(cluster, node, manifest(name, 5)) for name in ("first", "second")]
+        wait_until(lambda: len(cluster.items(REPORTS)[0]["report"]["pods"]) == 2, "both grants")
+        yield node, call, uids
+
+
+def test_r40_a_pod_waits_with_the_reason_and_starts_when_the_node_reports_room(cluster, scene):
+    node, call, (first, _) = scene
+    waiting = cluster.create_pod(manifest("waits", 4))
+    wait_until(lambda: why_pending(cluster, "waits"), "a reason")
+    assert "1 cpuwarden: TopologyAffinityError: the free CPUs are not" in why_pending(cluster, "waits")
+
+    (overview,) = json.loads(status(cluster, "-o", "json"))["nodes"]
+    assert (overview["node"], overview["free"], overview["largest"]) == ("only", 4, 2)
+    assert status(cluster).splitlines()[1].split() == [
+        "only",
+        "ok",
+        "single-numa-node",
+        "4",
+        "2",
+        "2",
+        "2",
+        "0",
+    ]
+
+    # The report comes after the pod's deletion, which is the last event that the scheduler sees.
+    cluster.call("DELETE", "/api/v1/namespaces/default/pods/first", {"gracePeriodSeconds": 0})
+    call(lambda: asyncio.get_running_loop().call_later(3, node.stop_pod, first))
+    wait_until(lambda: waiting in node.ledger.tenants, "the waiting pod to start")
+    assert read(cluster, "waits")["metadata"]["annotations"][NUMA_HINT] == "app=1-4"
+
+
+def test_preemption_goes_ahead_only_where_it_makes_room(cluster, scene):
+    priority = {"metadata": {"generateName": "high-"}, "value": 1000}
+    high = cluster.call("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", priority)["metadata"]["name"]
+
+    def evicted():
+        return [
+            name for name in ("first", "second") if "deletionTimestamp" in read(cluster, name)["metadata"]
+        ]
+
+    # By count, one eviction would make room for eight CPUs. No NUMA node has more than seven.
+    cluster.create_pod(manifest("too-wide", 8, priorityClassName=high))
+    wait_until(lambda: why_pending(cluster, "too-wide"), "a verdict")
+    assert "nominatedNodeName" not in read(cluster, "too-wide")["status"]
+    assert evicted() == []
+
+    cluster.create_pod(manifest("urgent", 7, priorityClassName=high))
+    wait_until(evicted, "an eviction")
+    assert len(evicted()) == 1
+
+
+def test_a_node_without_an_agent_gets_pods_untouched(cluster):
+    register(cluster, "plain", EMPTY.pools)
+    cluster.create_pod(manifest("wide", 12))
+    with cluster.extender(), cluster.scheduler():
+        wait_until(lambda: read(cluster, "wide")["spec"].get("nodeName") == "plain", "the binding")
+    assert "annotations" not in read(cluster, "wide")["metadata"]

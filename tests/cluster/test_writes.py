@@ -1,0 +1,104 @@
+"""Events, the taint and the report, when the API server misbehaves."""
+
+import asyncio
+
+import pytest
+
+from cpuwarden.cluster import events
+from cpuwarden.cluster.events import EventRecorder
+from cpuwarden.cluster.node_object import STARTUP_TAINT, lift_taint
+from cpuwarden.cluster.publisher import Publisher
+from cpuwarden.core.admission import place
+from cpuwarden.core.notices import Notice, NoticeKind
+from tests.cluster.fake_api import HANG_UP, FakeApi
+from tests.support.builders import empty_ledger, guaranteed
+
+pytestmark = pytest.mark.usefixtures("no_pauses")
+
+
+def refusal(name):
+    return Notice(NoticeKind.REFUSED, guaranteed(name, 2), "app", "no room")
+
+
+def recorder_with(*names):
+    recorder = EventRecorder("here")
+    for name in names:
+        recorder.record(refusal(name))
+    return recorder
+
+
+def node(*taints):
+    return {"metadata": {"uid": "node-uid"}, "spec": {"taints": [{"key": key} for key in taints]}}
+
+
+def test_a_backlog_folds_repeats_and_drops_its_oldest(tmp_path, monkeypatch):
+    monkeypatch.setattr(events, "MAX_SERIES", 2)
+    server = FakeApi(201)
+    server.drive(tmp_path, recorder_with("dropped", "b", *["c"] * 1000).run, until_calls=2)
+    sent = [(call.body["involvedObject"]["name"], call.body["count"]) for call in server.calls]
+    assert sent == [("b", 1), ("c", 1000)]
+    assert server.calls[0].body["involvedObject"]["fieldPath"] == "spec.containers{app}"
+
+
+def test_an_event_is_retried_under_one_name_and_a_forbidden_one_blocks_no_other(tmp_path):
+    server = FakeApi(HANG_UP, 429, 409, 403)
+    server.drive(tmp_path, recorder_with("a", "forbidden", "c").run, until_calls=5)
+    assert [call.body["involvedObject"]["name"] for call in server.calls] == ["a", "a", "a", "forbidden", "c"]
+    assert len({call.body["metadata"]["name"] for call in server.calls[:3]}) == 1
+
+
+def test_a_repeat_of_an_event_that_has_expired_creates_it_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(events, "REPEAT_PERIOD_S", 0.01)
+    server, recorder = FakeApi(201, 404), recorder_with("a")
+
+    async def repeat(api):
+        running = asyncio.create_task(recorder.run(api))
+        while not server.calls:
+            await asyncio.sleep(0.005)
+        recorder.record(refusal("a"))
+        await running
+
+    server.drive(tmp_path, repeat, until_calls=3)
+    assert [(call.method, call.body["count"]) for call in server.calls] == [
+        ("POST", 1),
+        ("PATCH", 2),
+        ("POST", 2),
+    ]
+
+
+def test_the_taint_is_lifted_once_the_node_exists_and_after_losing_a_race(tmp_path):
+    server = FakeApi(404, node("other", STARTUP_TAINT), 422, node(STARTUP_TAINT))
+    server.drive(tmp_path, lambda api: lift_taint(api, "here"), until_calls=5)
+    assert server.calls[-1].body == [
+        {"op": "test", "path": "/spec/taints/0/key", "value": STARTUP_TAINT},
+        {"op": "remove", "path": "/spec/taints/0"},
+    ]
+
+
+def test_a_node_without_the_taint_is_not_written(tmp_path):
+    server = FakeApi(node("other"))
+
+    async def scenario():
+        async with server.serving(tmp_path) as api:
+            await lift_taint(api, "here")
+
+    asyncio.run(scenario())
+    assert [call.method for call in server.calls] == ["GET"]
+
+
+@pytest.mark.parametrize(("status", "warnings"), [(404, 0), (409, 1)])
+def test_an_export_that_is_absent_or_someone_elses_is_left_alone(tmp_path, caplog, status, warnings):
+    server, publisher = FakeApi(node(), status, {}), Publisher("here")
+
+    async def change(api):
+        publisher.publish(empty_ledger(), {})
+        running = asyncio.create_task(publisher.run(api))
+        while len(server.calls) < 3:
+            await asyncio.sleep(0.005)
+        publisher.publish(place(empty_ledger(), guaranteed("db", 2)), {})
+        await running
+
+    server.drive(tmp_path, change, until_calls=4)
+    kinds = [(call.body["kind"], call.query["force"]) for call in server.calls[1:]]
+    assert kinds == [("NodeResourceTopology", "false"), ("NodeCPUReport", "true"), ("NodeCPUReport", "true")]
+    assert len(caplog.records) == warnings
