@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from lab.cache import cached
-from lab.host import LabError, install_packages, run
+from lab.host import LabError, install_latest, install_packages, run
 
 RELEASE = "trixie"
 PACKAGES = (
@@ -54,6 +54,9 @@ def bootstrap(release: str, target: Path, *options: str) -> None:
     if os.geteuid() != 0:
         raise LabError("building the guest needs root")
     install_packages("mmdebstrap", "debian-archive-keyring")
+    # Debian 12 got these keys in an update.
+    if not Path(f"/usr/share/keyrings/debian-archive-{release}-stable.gpg").exists():
+        install_latest("debian-archive-keyring")
     query = ["indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
     mirror = run("apt-get", *query).split()[:1]
     run("mmdebstrap", "--mode=root", "--architectures=amd64", *options, release, target, *mirror)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from lab import guest_python
 from lab.guests import Guest
-from lab.host import LabError
+from lab.host import CHECKOUT, LabError, ProgramFailed
 
 # Stopping at tests/lab leaves out tests/conftest.py, whose imports take seconds under emulation.
 PYTEST_OPTIONS = ("-m", "lab or not lab", "--confcutdir=tests/lab", "-p", "no:cacheprovider")
@@ -37,7 +37,11 @@ def collect(checkout: Path, paths: Sequence[str], keywords: str) -> list[Wish]:
     listing = checkout / "listing.json"
     options = [*PYTEST_OPTIONS, "--collect-only", "-qq", "-p", "lab.collecting", f"--lab-listing={listing}"]
     python_path = (guest_python.site_packages(), checkout / "src")
-    guest_python.run_python("-m", "pytest", *options, "-k", keywords, *paths, path=python_path, cwd=checkout)
+    chosen = ["-k", keywords, *(path.removeprefix(f"{CHECKOUT}/") for path in paths)]
+    try:
+        guest_python.run_python("-m", "pytest", *options, *chosen, path=python_path, cwd=checkout)
+    except ProgramFailed as error:
+        raise LabError(f"pytest collected nothing to run:\n{error.output.strip()}") from error
     entries = json.loads(listing.read_text())
     return [Wish(**{**entry, "guest": Guest.from_json(entry["guest"])}) for entry in entries]
 

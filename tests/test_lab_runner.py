@@ -1,0 +1,117 @@
+"""The lab's own bookkeeping. A shell script stands in for QEMU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from lab import cache, session
+from lab.guests import NAMED, Guest
+from lab.host import CHECKOUT, LabError
+from lab.results import ResultReader
+from lab.schedule import Boot, Wish, group, select
+
+V1, V2 = NAMED["v1-shell"], NAMED["v2-shell"]
+
+
+def reports(test, setup="passed", call="passed", teardown="passed"):
+    phases = {"setup": setup, "call": call, "teardown": teardown}
+    rows = [
+        {"test": test, "phase": phase, "outcome": outcome, "seconds": 1, "detail": ""}
+        for phase, outcome in phases.items()
+    ]
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.fixture
+def outcomes_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(session.cores, "confined_to", lambda core: [])
+    monkeypatch.setattr(session.cores, "favour_session", lambda leader: None)
+
+    def boot(tests, written, before=""):
+        out = tmp_path / "out"
+        script = f'cd "$1"; {before}\ntouch pytest.log; printf %s "$2" >results.jsonl'
+        command = ["sh", "-c", script, "sh", str(out), written]
+        results = session.Session(Boot("boot", V2, False, tests), command, out, stop_early=False).run(0)
+        return [result.outcome for result in results]
+
+    return boot
+
+
+def test_modules_share_a_boot_unless_they_ask_to_be_alone():
+    wishes = [
+        Wish("test_a.py::one", V2),
+        Wish("test_a.py::one", V1),
+        Wish("test_b.py::two", Guest()),
+        Wish("test_c.py::three", V2, alone=True),
+    ]
+    assert [(boot.name, boot.tests) for boot in group(wishes)] == [
+        ("v2-shell.c", ["test_c.py::three"]),
+        ("v2-shell", ["test_a.py::one", "test_b.py::two"]),
+        ("v1-shell", ["test_a.py::one"]),
+    ]
+
+
+def test_slow_tests_run_only_when_asked_for():
+    quick, slow = Wish("test", V2), Wish("test", V1, full=True)
+    assert select([quick, slow], [], full=False) == [quick]
+    assert select([quick, slow], ["v1-shell"], full=True) == [slow]
+    with pytest.raises(LabError, match="--full may add more"):
+        select([quick, slow], ["v1-shell"], full=False)
+
+
+def test_a_guest_reaches_the_other_side_unchanged():
+    guest = Guest("v1", "systemd", sockets=2, cores=10, threads=2, kernel_args=("isolcpus=2,3",))
+    assert Guest.from_json(guest.to_json()) == guest
+
+
+def test_a_result_is_read_once_and_only_when_its_last_line_is_whole(tmp_path):
+    path, text = tmp_path / "results", reports("one", teardown="failed")
+    reader = ResultReader(path)
+    path.write_text(text[:-5])
+    assert list(reader.newly_finished()) == []
+    path.write_text(text)
+    assert [(result.outcome, result.seconds) for result in reader.newly_finished()] == [("failed", 3)]
+    assert list(reader.newly_finished()) == []
+
+
+def test_tests_that_a_dying_guest_left_out_fail(outcomes_of):
+    assert outcomes_of(["one", "two"], reports("one")) == ["passed", "failed"]
+
+
+def test_a_guest_that_skipped_everything_fails(outcomes_of):
+    assert outcomes_of(["one"], reports("one", call="skipped")) == ["skipped", "failed"]
+
+
+def test_a_hung_boot_is_tried_again(outcomes_of, monkeypatch):
+    monkeypatch.setattr(session, "BOOT_LIMIT_S", 0.5)
+    hang_once = "[ -e hung ] || { touch hung; exec sleep 60; }"
+    assert outcomes_of(["one"], reports("one"), before=hang_once) == ["passed"]
+
+
+def test_a_build_is_repeated_only_for_a_new_recipe_or_after_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "CACHE", tmp_path)
+
+    def fail(folder):
+        (folder / "half").touch()
+        raise LabError("interrupted")
+
+    with pytest.raises(LabError):
+        cache.cached("thing", "old", fail)
+    built = []
+    folders = [cache.cached("thing", recipe, built.append) for recipe in ("old", "old", "new")]
+    assert built == [folders[0], folders[2]]
+    assert not (folders[0] / "half").exists()
+
+
+def test_lab_tests_refuse_to_run_on_this_machine():
+    # This module only reads, so nothing is harmed if the refusal is broken.
+    arguments = ["-m", "lab", "--confcutdir=tests/lab", "-p", "no:cacheprovider", "tests/lab/test_guest.py"]
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", *arguments]
+    done = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "run only in a guest" in done.stdout
+    assert " passed" not in done.stdout
