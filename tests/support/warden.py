@@ -38,9 +38,7 @@ class Warden:
             self.configure(**settings)
         flags += ("--config", self.config) if self.config.exists() else ()
         flags += (self.pods.folder,) if name_folder else ()
-        # The shell moves itself, so that the manager is in those cgroups from its first instruction.
-        script = 'until [ "$1" = -- ]; do echo $$ > "$1/cgroup.procs" || exit; shift; done; shift; exec "$@"'
-        command = ["/bin/sh", "-c", script, "sh", *self._enter, "--", *self._command("run", *flags)]
+        command = [*entering(self._enter), *self._command("run", *flags)]
         with self._output.open("a") as output:
             self.process = subprocess.Popen(command, stdout=output, stderr=output, **self._options)
         return self
@@ -94,6 +92,12 @@ class Warden:
 
     def _command(self, name, *flags):
         return [self._python, "-m", "cpuwarden", name, "--state-dir", self.pods.state_dir, *flags]
+
+
+def entering(folders):
+    """Put before a command, to have it in these cgroups from its first instruction."""
+    script = 'until [ "$1" = -- ]; do echo $$ > "$1/cgroup.procs" || exit; shift; done; shift; exec "$@"'
+    return ["/bin/sh", "-c", script, "sh", *folders, "--"]
 
 
 def _interpreter_for(user):

@@ -1,16 +1,15 @@
 """Locking the root cgroup, making it fit for pods, and undoing that afterwards."""
 
-import fcntl
 import logging
 import os
 import posixpath
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
 from cpuwarden.core.cgroup_names import ancestors
 from cpuwarden.core.errors import WardenError
+from cpuwarden.linux.cgroup_lock import lock_root_cgroup
 from cpuwarden.linux.cgroup_mounts import own_cgroup
 from cpuwarden.linux.cgroup_setup import make_cgroup, missing_controllers, processes_in, set_controllers
 from cpuwarden.linux.cgroupfs import Cgroups
@@ -57,21 +56,8 @@ class RootCgroup:
                 self.changes.append(Change("cgroup", path, (controller,)))
                 make_cgroup(self._mounts, hierarchy, path)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The lock is on the cgroup's own folder, so it holds across state folders and containers."""
-        descriptor = os.open(folder_of(self._mounts, "cpuset", self._path), os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise WardenError(
-                    f"another cpuwarden already manages the root cgroup {self._path}",
-                    remedy="stop it, or give this one its own cgroupRoot",
-                ) from None
-            yield
-        finally:
-            os.close(descriptor)
+    def locked(self) -> AbstractContextManager[None]:
+        return lock_root_cgroup(folder_of(self._mounts, "cpuset", self._path), self._path)
 
     def open_for_pods(self) -> None:
         if self._mounts.version == 1:
@@ -87,6 +73,10 @@ class RootCgroup:
 
     def undo(self) -> None:
         """Whatever somebody else has come to use in the meantime stays."""
+        # A root that differs from the cpuset's has a name of our own making, whether recorded or not.
+        self.changes += [
+            Change("cgroup", root, (name,)) for name, root in self.layout.roots.items() if root != self._path
+        ]
         while self.changes:
             change = self.changes.pop()
             try:
