@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from cpuwarden.core.settings import Settings
 from cpuwarden.linux.hotplug import watch_hotplug
 from cpuwarden.linux.systemd import Systemd
+from cpuwarden.node.logs import LastingFaults
 from cpuwarden.node.manager import NodeManager
 from cpuwarden.node.settings_watch import SettingsWatch
 from cpuwarden.runtimes.contract import Runtime
@@ -33,14 +34,14 @@ class Loop:
     chore: Callable[[], list[str]] = list
     """Work of the command's own for each thorough pass. It returns notes for `status`."""
 
-    _chore_notes: list[str] = field(default_factory=list, init=False)
+    _chore_notes: LastingFaults = field(default_factory=lambda: LastingFaults(log), init=False)
     _woken: asyncio.Event = field(default_factory=asyncio.Event, init=False)
     _thorough_due: float = field(default=0.0, init=False)
     _last_failure: str = field(default="", init=False)
 
     @property
     def notes(self) -> list[str]:
-        return [*self.settings.notes, *self._chore_notes]
+        return [*self.settings.notes, *self._chore_notes.current]
 
     async def run(self) -> None:
         """Until the runtime ends. When cancelled, passes go on for as long as it takes to stop."""
@@ -90,6 +91,6 @@ class Loop:
         thorough |= self.settings.poll(self.apply_settings)
         if thorough:
             self._thorough_due = now + self.settings.loaded.settings.reconcile_period_s
-            self._chore_notes = self.chore()
+            self._chore_notes.update(self.chore())
         if thorough or woken:
             self.manager.reconcile(thorough=thorough)
