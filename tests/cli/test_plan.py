@@ -1,11 +1,15 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from click.testing import CliRunner
 
+from cpuwarden.cli.main import cpuwarden
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.formats.checkpoint import parse_checkpoint, render_checkpoint
 from tests.support.plan_command import F8, N16, S8, event, manifest, run_plan
@@ -216,3 +220,12 @@ def test_json_output_loads_no_heavy_library():
     assert loaded.isdisjoint(
         {"asyncio", "rich", "google", "grpclib", "prometheus_client", "aiohttp", "msgspec"}
     )
+
+
+def test_the_manuals_example_prints_what_the_manual_shows(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/plan.md").read_text()
+    for name, content in re.findall(r"```yaml\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(content)
+    command, shown = re.search(r"```console\n\$ cpuwarden (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    monkeypatch.chdir(tmp_path)
+    assert CliRunner().invoke(cpuwarden, command.split()).output.split() == shown.split()

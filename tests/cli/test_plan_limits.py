@@ -39,6 +39,7 @@ PAST_A_LIMIT = {
     "block-nesting": (lambda: "- " * 10**6, "nested more than 100"),
     "json-nesting": (lambda: '{"a":' * 10**6, "nested more than 100"),
     "json-values": (lambda: '{"a":[' + "[]," * 10**7 + "[]]}", "more than 2,000,000 values"),
+    "yaml-values": (lambda: "- a\n" * 3 * 10**6, "more than 2,000,000 values"),
     "aliases": (lambda: alias_bomb(merged=False), "more than 2,000,000 values"),
     "merges": (lambda: alias_bomb(merged=True), "more than 2,000,000 values"),
     "replicas": (lambda: deployment(2 * 10**9), "spec.replicas: .*more than 10,000 pods"),

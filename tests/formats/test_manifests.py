@@ -80,6 +80,7 @@ def test_a_missing_uid_follows_from_the_name():
         ("name: ../../etc", "not a valid name"),
         ('name: "a\\n"', "not a valid name"),
         (f"name: {'a' * 254}", "253 at most"),
+        pytest.param(f"name: p, annotations: {{a: {'x' * 2**18}}}", "256 KiB", id="long-annotations"),
         ("name: 12", "metadata.name: expected text, found 12; put it in quotes"),
         ("name: p, namespace: a.b", "metadata.namespace: "),
         ("name: p, uid: ../x", "metadata.uid: .* is not a UID"),

@@ -1,6 +1,7 @@
 """Files to text, and YAML or JSON text to plain values."""
 
 import codecs
+import io
 import json
 import os
 import re
@@ -77,7 +78,7 @@ def decode_text(data: bytes, source: str) -> str:
         ) from error
     if "\0" in text:
         raise InputError("holds NUL bytes, so it is not UTF-8 text", remedy=remedy, source=source)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
 
 
 def load_documents(text: str, source: str) -> list[object]:
@@ -94,7 +95,7 @@ def load_documents(text: str, source: str) -> list[object]:
 
 
 def _refuse_pasted_extras(text: str) -> None:
-    start = text.lstrip()[:1000]
+    start = text[:1000].lstrip()
     if SHELL_PROMPT.match(start) or start.startswith("```"):
         raise InputError("this starts with a shell prompt or a code fence", remedy="remove that line")
 
@@ -132,6 +133,8 @@ def _load_json_stream(text: str) -> list[object]:
         except ValueError as error:
             raise InputError("a number has thousands of digits", remedy="put it in quotes") from error
         documents.append(document)
+        if len(documents) > MAX_VALUES:
+            raise too_many_values()
     return documents
 
 

@@ -24,6 +24,7 @@ _DNS_LABEL = re.compile(rf"(?=.{{1,63}}$){_LABEL}")
 _DNS_SUBDOMAIN = re.compile(rf"(?=.{{1,253}}$){_LABEL}(?:\.{_LABEL})*")
 # A UID becomes part of cgroup and file names.
 _UID = re.compile(r"[A-Za-z0-9][-A-Za-z0-9]{0,127}")
+_MOST_ANNOTATION_CHARACTERS = 2**18
 _NAME_RULE = "use lower-case letters, digits and '-', with a letter or digit at each end"
 
 
@@ -74,7 +75,10 @@ def read_names(metadata: Fields) -> tuple[str, str]:
 
 def _annotations(metadata: Fields) -> dict[str, str]:
     annotations = metadata.child("annotations")
-    return {key: annotations.text(key) for key in annotations.values}
+    texts = {key: annotations.text(key) for key in annotations.values}
+    if sum(len(key) + len(text) for key, text in texts.items()) > _MOST_ANNOTATION_CHARACTERS:
+        raise metadata.error("annotations", "the API server allows 256 KiB of annotations", "shorten them")
+    return texts
 
 
 def read_uid(fields: Fields, key: str) -> str:

@@ -28,6 +28,8 @@ _TYPED_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("int", "float",
 
 # An alias of a long text costs whoever reads it as much as many short values would.
 _CHARACTERS_PER_VALUE = 64
+_VALUES_PER_SIGN = {",": 1, "- ": 1, "-\n": 1, ": ": 2, ":\n": 2}
+_NEARBY_CHARACTERS = 80
 
 # Web pages indent with these, and YAML takes them for part of the key.
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
@@ -47,6 +49,9 @@ def too_many_values() -> InputError:
 
 
 def load_yaml(text: str) -> list[object]:
+    # A flood of values is plain from the punctuation, seconds before the parser would have counted them.
+    if sum(text.count(sign) * values for sign, values in _VALUES_PER_SIGN.items()) > MAX_VALUES:
+        raise too_many_values()
     builder = _Builder()
     event = None
     try:
@@ -69,12 +74,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
     if "nesting depth" in str(error.problem):
         # The scanner reads ahead of the events, so a newer libyaml can meet its own limit first.
         return too_deep().located(place=f"line {line + 1}")
-    nearby = text.split("\n", line + 1)[max(line - 1, 0) : line + 1]
-    if any("\t" in row for row in nearby):
+    index = mark.index if mark else 0
+    nearby = text[max(index - _NEARBY_CHARACTERS, 0) : index + _NEARBY_CHARACTERS]
+    if "\t" in nearby:
         remedy = "indent with spaces, not tabs"
-    elif any("{{" in row for row in nearby):
+    elif "{{" in nearby:
         remedy = "render the template first, with `helm template` for instance"
-    elif any(_NO_BREAK_SPACE in row for row in nearby):
+    elif _NO_BREAK_SPACE in nearby:
         remedy = _PLAIN_SPACES
     else:
         remedy = "check the indentation and the quotes there"

@@ -53,6 +53,8 @@ class Sources:
             for file in self._drop_ins(folder):
                 if target := self._target(str(file.relative_to(self._root)), f"{source}: --config-dir"):
                     self._add_documents(self._read(target), str(file), Path("/", other["config-dir"]))
+        if not layer.fields and not other:
+            self.warnings.append(f"{source} holds no kubelet flags")
         self.layers.append(layer)
         self.other_flags |= other
         self.lookalikes += similar_flags(other, source)
