@@ -54,7 +54,7 @@ def test_every_sound_step_is_as_recorded(tmp_path, path):
 
     assert result.exit_code == any(step.get("admitted") is False for step in steps)
     for recorded, planned in zip(steps, plan["steps"], strict=True):
-        assert planned["shared"] == (recorded["shared"] or plan["usable"])
+        assert planned["shared"] == recorded["shared"]
         if "add" in recorded:
             assert (planned["admitted"], planned["reason"]) == (recorded["admitted"], recorded["reason"])
             assert planned["cpus"] == recorded["cpus"]

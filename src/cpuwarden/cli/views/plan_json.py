@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.plan import Plan, Step
+from cpuwarden.core.pools import Pools
+from cpuwarden.core.settings import CpuPolicy
 
 
 def plan_document(plan: Plan) -> dict[str, object]:
@@ -11,14 +13,14 @@ def plan_document(plan: Plan) -> dict[str, object]:
     return {
         "usable": str(pools.usable),
         "reserved": str(pools.reserved),
-        "shared": str(plan.ledger.shared),
+        "shared": _pool(plan.ledger.shared, pools),
         "allocatable_millicpu": pools.allocatable.millicpu,
         "assignments": {pod: _lists(grants) for pod, grants in plan.assignments.items()},
-        "steps": [_step(step) for step in plan.steps],
+        "steps": [_step(step, pools) for step in plan.steps],
     }
 
 
-def _step(step: Step) -> dict[str, object]:
+def _step(step: Step, pools: Pools) -> dict[str, object]:
     return {
         "action": "add" if step.pod else "remove",
         "pod": step.name,
@@ -28,8 +30,13 @@ def _step(step: Step) -> dict[str, object]:
         "qos": step.pod.qos if step.pod else None,
         "cpus": _lists(step.granted),
         "preempted": step.preempted,
-        "shared": str(step.shared),
+        "shared": _pool(step.shared, pools),
     }
+
+
+def _pool(shared: CpuSet, pools: Pools) -> str:
+    """Under its none policy the kubelet keeps no pool, and confines nothing."""
+    return "" if pools.like_kubelet and pools.settings.policy is CpuPolicy.NONE else str(shared)
 
 
 def _why_unpinned(step: Step) -> str:
