@@ -3,8 +3,9 @@ BIN := .venv/bin
 VENV := .venv/.installed
 
 JOBS ?= 2
+BENCHMARKS ?= admission plan agent scheduler latency
 
-.PHONY: run test check lab lab-full cluster-test
+.PHONY: run test check lab lab-full cluster-test bench soak
 
 run: $(VENV)
 	$(BIN)/python examples/demo.py
@@ -27,8 +28,15 @@ lab-full: $(VENV)
 cluster-test: $(VENV)
 	$(BIN)/python -m tests.cluster -q
 
+bench: $(VENV)
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+soak: $(VENV)
+	$(BIN)/python -m tests.soak
+
 $(VENV): requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements.txt
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation -e .
+	$(BIN)/python -m compileall -q src
 	touch $@

@@ -149,6 +149,15 @@ def test_r29_a_widened_cpuset_is_put_back_with_one_drift_event(make_node, caplog
     assert len([record for record in caplog.records if "put back" in record.message]) == 1
 
 
+def test_a_pod_that_comes_back_under_the_same_path_is_no_drift(tmp_path, version):
+    node = FakeNode(tmp_path, version, agent=True)
+    node.add(guaranteed("g", 2))
+    for _ in range(2):
+        node.add(guaranteed("half", 0.5))
+        node.remove("half")
+    assert node.status().drift_repairs == 0
+
+
 def test_r31_a_reload_leaves_the_fences_and_the_next_pass_repairs_the_scopes(make_node):
     node = make_node(systemd=True)
     node.add(pod("g", container(2), container(0.5, "helper")))

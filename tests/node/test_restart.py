@@ -22,7 +22,13 @@ from tests.support.fake_node import FakeNode
 FORMAT_1 = {
     "version": 1,
     "pods": {
-        "u": {"name": "default/g", "cpus": {"app": "1-2"}, "lost": {"app": "3"}, "cgroups": {"app": "/k/p/c"}}
+        "u": {
+            "name": "default/g",
+            "cpus": {"app": "1-2"},
+            "lost": {"app": "3"},
+            "cgroups": {"app": "/k/p/c"},
+            "mixed": ["app"],
+        }
     },
     "tree": {
         "root": "/",

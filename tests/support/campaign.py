@@ -237,6 +237,8 @@ class Campaign:
             task: kernel.allowed(task)
             & (ledger.exclusive - ledger.held(*owner) | kernel.possible - ledger.pools.usable)
             for task, owner in self.node.owners().items()
+            # A task that v1 hotplug threw out of its cgroup is wherever the kernel put it.
+            if kernel.cpuset.home[task] == kernel.cgroups.hierarchies["cpu"].home[task]
         }
 
     def _before_write(self, cgroup, name, value):
@@ -265,6 +267,9 @@ class Campaign:
                 before.pools.settings == after.pools.settings
                 and before.pools.topology == after.pools.topology
             )
+            # The kernel cannot tell a mixed container's own CPUs from the pool, so those need the state.
+            if self.history[-1] == "damage_state" and "mixed" in old.pod.annotations.values():
+                continue
             for name, cpus in old.grants.items():
                 still_valid = (
                     same_rules

@@ -84,7 +84,7 @@ class FakeSystemd:
 
 
 class FakeNode:
-    """With `agent`, pods have pause processes and arrive admitted; otherwise they are offered, as by `run`."""
+    """With `agent`, pods have pause processes and arrive admitted; otherwise they are offered."""
 
     def __init__(self, state_dir, version=2, topology=F8, *, root=None, agent=False, systemd=False, **fields):
         self.state_dir, self.agent = state_dir, agent

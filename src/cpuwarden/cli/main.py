@@ -1,5 +1,6 @@
 """The command group, and the one place where errors become exit statuses."""
 
+import gc
 import importlib
 import sys
 
@@ -24,7 +25,14 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"cpuwarden.cli.{cmd_name}"), cmd_name)
+        # Imports make no garbage, and looking for it among them takes a fifth of a short command's time.
+        gc.disable()
+        try:
+            module = importlib.import_module(f"cpuwarden.cli.{cmd_name}")
+        finally:
+            gc.freeze()
+            gc.enable()
+        command: click.Command = getattr(module, cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> object:

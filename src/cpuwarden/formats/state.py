@@ -20,6 +20,8 @@ class SavedPod(msgspec.Struct, frozen=True):
     """What containers that may not move are waiting to get back."""
     cgroups: dict[str, str] = {}
     """Where each pinned container last ran, for `doctor`."""
+    mixed: list[str] = []
+    """Those that also run on the shared pool, for `doctor`."""
 
 
 class SavedChoice(msgspec.Struct, frozen=True):

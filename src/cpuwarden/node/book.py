@@ -88,7 +88,9 @@ class Book:
         for uid, tenant in self.ledger.tenants.items():
             if tenant.grants or tenant.lost:
                 cgroups = {it.name: it.cgroup for it in self.instances_of(uid) if it.name in tenant.grants}
-                saved[uid] = SavedPod(tenant.pod.full_name, dict(tenant.grants), dict(tenant.lost), cgroups)
+                mixed = [name for name, own in tenant.grants.items() if self.ledger.allowed(uid, name) != own]
+                grants, lost = dict(tenant.grants), dict(tenant.lost)
+                saved[uid] = SavedPod(tenant.pod.full_name, grants, lost, cgroups, mixed)
         return saved
 
     def enter(self, sandbox: Sandbox, ledger: Ledger) -> None:

@@ -1,5 +1,6 @@
 """Enforcement by cgroups: fences for the cpusets, and no quota on what is pinned."""
 
+import posixpath
 from collections.abc import Callable
 
 from cpuwarden.core.cgroup_names import CgroupNames, is_within
@@ -40,6 +41,7 @@ class CgroupEnforcer:
             cgroups, systemd if names.driver is CgroupDriver.SYSTEMD else None, saved.lifted_quotas
         )
         self._burstable_fence_open = False
+        self._known_pods: set[str] = set()
 
     @property
     def kind(self) -> str:
@@ -88,6 +90,7 @@ class CgroupEnforcer:
         except OSError as error:
             message = f"cannot read the cgroups: {error}"
             outcome = Outcome([Fault(self._names.kubepods, book.ledger.exclusive, message)])
+        outcome.drifted = self._of_lasting_cgroups(outcome.drifted, book)
         self._quotas.enforce(self._unthrottled(book), save, outcome)
         outcome.faults += [
             Fault(sandbox.cgroup, NO_CPUS, self._outside_message(sandbox.cgroup))
@@ -95,6 +98,13 @@ class CgroupEnforcer:
             if not self._manages(sandbox.cgroup)
         ]
         return outcome
+
+    def _of_lasting_cgroups(self, paths: list[str], book: Book) -> list[str]:
+        """A static pod that comes back gets a new cgroup under its old path, and that is no drift."""
+        before, self._known_pods = self._known_pods, {sandbox.cgroup for sandbox in book.sandboxes.values()}
+        pods = before & self._known_pods
+        classes = {self._names.qos(qos) for qos in Qos}
+        return [path for path in paths if path in classes or {path, posixpath.dirname(path)} & pods]
 
     def _manages(self, path: str) -> bool:
         return is_within(path, self._names.kubepods)
