@@ -45,7 +45,8 @@ def test_a_container_starts_with_default_signals_and_three_descriptors(pods, sta
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can change user")
 def test_a_container_runs_as_its_user_with_no_group_of_roots(pods, start):
-    who = pods.container("who", command=["id"], workingDir="/", securityContext={"runAsUser": 4321})
+    command = ["sh", "-c", "id > /dev/stdout"]
+    who = pods.container("who", command=command, workingDir="/", securityContext={"runAsUser": 4321})
     pods.write("who", who, securityContext={"runAsUser": 1, "runAsGroup": 4322, "fsGroup": 4323}, **ONCE)
     start(exit_when_done=True).wait()
     assert pods.log("who") == "uid=4321 gid=4322 groups=4322,4323\n"

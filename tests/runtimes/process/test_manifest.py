@@ -136,7 +136,7 @@ def test_the_uid_changes_with_everything_but_cpu_amounts_within_a_qos_class():
         ("$$(A)", "$(A)"),
         ("$$$(A)", "$1"),
         ("$(NONE) $() $A ${A} $", "$(NONE) $() $A ${A} $"),
-        ("$(A", "$(A"),
+        ("$(A $$", "$(A $"),
         ("$(NESTED)", "$(A)"),
         ("$(x $$ $(A))", "$(x $$ $(A))"),
     ],

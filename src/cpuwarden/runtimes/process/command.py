@@ -64,7 +64,9 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
             raise InputError("an argument or variable expands to more than 128 KiB", remedy="shorten it")
         return value
 
-    return _REFERENCE.sub(replacement, text)
+    # Past the last bracket no reference can close, and searching for one from each `$(` would be quadratic.
+    head, bracket, tail = text.rpartition(")")
+    return _REFERENCE.sub(replacement, head + bracket) + tail.replace("$$", "$")
 
 
 def read_command(container: Fields, pod_security: Fields, pod: Pod, ignored: list[str]) -> Command:

@@ -52,9 +52,9 @@ def claim_site(settings: Settings, state_dir: Path) -> Iterator[Site]:
         try:
             site = stack.enter_context(_claim_cgroups(settings, Records(state_dir)))
         except (NoCgroups, OSError) as cause:
-            site = Site(
-                notes=(f"cgroups are not used, so no weight, quota or memory limit applies: {cause}",)
-            )
+            site = Site(notes=(f"cgroups cannot be used: {cause}",))
+        for note in site.notes:
+            log.warning("%s", note)
         yield site
 
 

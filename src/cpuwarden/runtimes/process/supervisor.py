@@ -116,6 +116,8 @@ def become_workload(orders: Orders, output: int) -> str:
         if orders.user is not None:
             uid, gid, groups = orders.user
             step = f"become user {uid} and group {gid}"
+            # Or it could not open /dev/stdout.
+            os.fchown(output, uid, gid)
             os.setgroups(groups)
             os.setgid(gid)
             os.setuid(uid)
