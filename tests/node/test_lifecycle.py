@@ -130,6 +130,16 @@ def test_under_the_agent_a_critical_pod_runs_shared_and_is_pinned_when_there_is_
     assert node.quota(node.running("critical").cgroup) is None
 
 
+def test_a_container_that_was_found_running_without_cpus_may_restart(tmp_path):
+    node = FakeNode(tmp_path, agent=True)
+    node.add(guaranteed("six", 6))
+    node.add_unseen(guaranteed("found", 4))
+    node.restart()
+    node.forget(node.exit("found", "app", code=1))
+    assert node.start("found", "app") is None
+    assert node.row("found").state == "degraded"
+
+
 def test_the_agent_refuses_a_wrong_annotation(tmp_path):
     node = FakeNode(tmp_path, agent=True)
     node.add(guaranteed("g", 2, choices={"smt": "maybe"}), start=False)

@@ -25,6 +25,7 @@ class Book:
         """Saved grants that nobody has claimed yet; after a reboot their pods come back one by one."""
         self.late: set[tuple[str, str]] = set()
         """The containers, by pod UID and name, that were running before they had their CPUs."""
+        self.have_run: set[tuple[str, str]] = set()
         self._pinned_to = pinned_to
         self._instances: dict[str, dict[str, Instance]] = {}
         self._pod_of: dict[str, str] = {}
@@ -48,7 +49,8 @@ class Book:
         self.sandboxes.pop(uid, None)
         self.hints.pop(uid, None)
         self._changed.pop(uid, None)
-        self.late = {key for key in self.late if key[0] != uid}
+        for keys in (self.late, self.have_run):
+            keys.difference_update([key for key in keys if key[0] == uid])
         for instance_id in self._instances.pop(uid, {}):
             del self._pod_of[instance_id]
         if uid in self.ledger.tenants:
@@ -63,6 +65,8 @@ class Book:
             instances[instance.id] = instance
             self._pod_of[instance.id] = instance.pod_uid
             self._changed[instance.pod_uid] = None
+        if instance.phase is Phase.RUNNING:
+            self.have_run.add((instance.pod_uid, instance.name))
 
     def remove_instance(self, instance_id: str) -> None:
         if (uid := self._pod_of.pop(instance_id, None)) is not None:

@@ -208,7 +208,7 @@ class NodeManager:
         if tenant is None or name not in tenant.shortfalls or name in tenant.grants:
             return None
         # One that has already run degraded must not be ended for good by a restart.
-        has_run = any(it.name == name and it.id != instance.id for it in self.book.instances_of(uid))
+        has_run = (uid, name) in self.book.have_run
         wish = self._wish(uid, name)
         may_share = has_run or tenant.pod.critical or (wish.shared_when_full and not wish.fault)
         return None if may_share else tenant.shortfalls[name]

@@ -1,0 +1,212 @@
+"""The whole agent in one process, on a fake kernel and a fake runtime."""
+
+import asyncio
+import json
+import socket
+from contextlib import asynccontextmanager, suppress
+
+import aiohttp
+import pytest
+from click.testing import CliRunner
+from prometheus_client.parser import text_string_to_metric_families
+
+from cpuwarden.cli.main import cpuwarden
+from cpuwarden.core.cgroup_names import CgroupNames
+from cpuwarden.core.errors import InputError
+from cpuwarden.core.pods import Qos
+from cpuwarden.core.settings import CgroupDriver
+from cpuwarden.formats.address import Address, parse_address
+from cpuwarden.node import agent as agent_module
+from cpuwarden.node import dry_run
+from cpuwarden.node.agent import Agent, AgentOptions
+from cpuwarden.node.service import Service
+from tests.support.builders import F8
+from tests.support.fake_cgroups import FakeKernel
+from tests.support.fake_node import NoIsolation
+from tests.support.fake_runtime import FakeRuntime
+
+
+class Host:
+    def __init__(self, root):
+        self.root, self.state_dir = root, root / "state"
+        self.state_dir.mkdir()
+        self.kernel = FakeKernel(2, "0-7")
+        self.runtime = FakeRuntime(root, self.kernel, CgroupNames(CgroupDriver.CGROUPFS, "/"))
+        self.options = AgentOptions(
+            (), root / "kubelet.yaml", root, self.runtime.nri_socket, self.runtime.cri_socket
+        )
+        self.set_kubelet_policy("none")
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.address = Address(*free.getsockname())
+
+    def set_kubelet_policy(self, policy):
+        self.options.kubelet_config.write_text(
+            "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n"
+            f"cpuManagerPolicy: {policy}\nreservedSystemCPUs: '0'\n"
+        )
+
+    @asynccontextmanager
+    async def agent(self):
+        await self.runtime.serve()
+        service = Service(self.state_dir, self.address)
+        service.topology = lambda: F8
+        work = Agent(self.options, service, None).run
+        stop = asyncio.Event()
+
+        async def until_stopped():
+            task = asyncio.create_task(work())
+            await stop.wait()
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+        serving = asyncio.create_task(service.serve(until_stopped))
+        try:
+            await eventually(lambda: service.loop or service.idle_status.notes)
+            yield service
+        finally:
+            stop.set()
+            await serving
+            self.runtime.shut()
+
+    async def get(self, route):
+        async with aiohttp.request("GET", f"http://{self.address}{route}") as response:
+            return response.status, await response.text()
+
+    async def status(self, *arguments):
+        command = ["status", "--state-dir", str(self.state_dir), *arguments]
+        return await asyncio.to_thread(CliRunner().invoke, cpuwarden, command)
+
+
+async def eventually(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    host = Host(tmp_path)
+    monkeypatch.setattr(agent_module, "find_cgroups", lambda: host.kernel.cgroups)
+    monkeypatch.setattr(agent_module, "booted_with_systemd", lambda: False)
+    monkeypatch.setattr(agent_module, "Isolator", lambda *_: NoIsolation())
+    monkeypatch.setattr(agent_module, "_KUBELET_POLL_S", 0.02)
+    monkeypatch.setattr(dry_run, "LiveTopology", lambda _: lambda: F8)
+    return host
+
+
+def test_r34_it_stands_by_under_a_static_kubelet_and_takes_over_under_none(host):
+    async def scenario():
+        host.set_kubelet_policy("static")
+        async with host.agent() as service:
+            pinned = await host.runtime.launch("g", cpu=2)
+            host.kernel.writes.clear()
+            assert "set cpuManagerPolicy: none" in service.status().notes[0]
+            assert (host.kernel.writes, host.runtime.connections) == ([], [])
+            assert (await host.status("-o", "checkpoint")).exit_code == 2
+
+            host.set_kubelet_policy("none")
+            await eventually(lambda: service.status().ready)
+            assert str(host.kernel.effective(pinned.cgroup)) == "1-2"
+
+            host.set_kubelet_policy("static")
+            await eventually(lambda: host.runtime.plugin is None)
+            assert str(host.kernel.effective(pinned.cgroup)) == "1-2"
+
+    asyncio.run(scenario())
+
+
+def test_the_routes_and_the_socket_tell_the_same_story(host):
+    async def scenario():
+        async with host.agent():
+            await eventually(lambda: host.runtime.plugin)
+            await host.runtime.launch("g\x1b[31m", cpu=2)
+            assert [(await host.get(route))[0] for route in ("/healthz", "/readyz", "/other")] == [
+                200,
+                200,
+                404,
+            ]
+            assert json.loads((await host.get("/api/v2.0/machine"))[1])["num_cores"] == 8
+
+            status = json.loads((await host.status("-o", "json")).stdout)
+            assert status == json.loads((await host.get("/status"))[1])
+            assert (status["shared"], status["enforcement"]) == ("0,3-7", "cgroup-v2")
+            (row,) = status["containers"]
+            assert (row["state"], row["exclusive"], row["cpus"], row["effective"]) == (
+                "running",
+                True,
+                "1-2",
+                "1-2",
+            )
+            assert '"defaultCpuSet":"0,3-7"' in (await host.status("-o", "checkpoint")).stdout
+            for view in ("text", "svg"):
+                shown = (await host.status("-o", view)).stdout
+                assert "default/g" in shown
+                assert "\x1b" not in shown
+            assert (host.state_dir / "cpuwarden.sock").stat().st_mode & 0o777 == 0o600
+
+            families = text_string_to_metric_families((await host.get("/metrics"))[1])
+            values = {sample.name: sample.value for family in families for sample in family.samples}
+            assert values["cpuwarden_shared_pool_size_millicores"] == 6000
+            assert (
+                values["cpuwarden_exclusive_cpu_allocation_count"]
+                == values["cpuwarden_allocation_per_numa"]
+                == 2
+            )
+            assert values["cpuwarden_pinning_requests_total"] == values["cpuwarden_runtime_connected"] == 1
+            assert values["cpuwarden_reply_duration_seconds_count"] >= 1
+
+            host.runtime.shut()
+            await eventually(lambda: host.runtime.plugin is None)
+            async with asyncio.timeout(30):
+                while (await host.get("/readyz"))[0] != 503:
+                    await asyncio.sleep(0.05)
+
+    asyncio.run(scenario())
+
+
+def test_systemd_hears_that_it_is_ready_and_alive(host, monkeypatch):
+    async def scenario():
+        async with host.agent():
+            pass
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(host.root / "notify"))
+        systemd.setblocking(False)
+        monkeypatch.setenv("NOTIFY_SOCKET", str(host.root / "notify"))
+        asyncio.run(scenario())
+        assert [systemd.recv(100), systemd.recv(100)] == [b"READY=1", b"WATCHDOG=1"]
+
+
+def test_a_dry_run_says_what_it_would_do_and_writes_nothing(host):
+    async def scenario():
+        await host.runtime.serve()
+        pinned = await host.runtime.launch("g", cpu=2)
+        await host.runtime.launch("b", Qos.BEST_EFFORT)
+        host.kernel.writes.clear()
+        found = await dry_run.preview(host.options, host.state_dir, None)
+        host.runtime.shut()
+        assert [str(found.cpusets[path]) for path in (pinned.cgroup, "/kubepods/besteffort")] == [
+            "1-2",
+            "0,3-7",
+        ]
+        assert found.quotas == [pinned.pod.cgroup, pinned.cgroup]
+
+    asyncio.run(scenario())
+    assert (host.kernel.writes, list(host.state_dir.iterdir())) == ([], [])
+
+
+def test_status_without_a_manager_says_what_to_do(tmp_path):
+    result = CliRunner().invoke(cpuwarden, ["status", "--state-dir", str(tmp_path / "none")])
+    assert (result.exit_code, "no cpuwarden is running" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("text", "host"), [(":80", "127.0.0.1"), ("80", "127.0.0.1"), ("[::1]:80", "::1")])
+def test_an_address_without_a_host_is_the_loopback(text, host):
+    assert parse_address(text, "--listen") == (host, 80)
+
+
+@pytest.mark.parametrize("text", ["", "localhost", "localhost:0", "localhost:65536"])
+def test_a_bad_address_is_refused(text):
+    with pytest.raises(InputError, match="--listen"):
+        parse_address(text, "--listen")
