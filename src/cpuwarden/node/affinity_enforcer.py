@@ -17,6 +17,10 @@ class AffinityEnforcer:
     kind = "affinity"
     saved = None
 
+    def __init__(self, root_cgroup_cpus: Callable[[], CpuSet | None]) -> None:
+        """A root cgroup that cannot be written still says which CPUs are meant for pods."""
+        self._root_cgroup_cpus = root_cgroup_cpus
+
     @property
     def caveats(self) -> list[str]:
         return [
@@ -25,7 +29,8 @@ class AffinityEnforcer:
         ]
 
     def root_cpus(self) -> CpuSet | None:
-        return _affinity(os.getpid())
+        own, root = _affinity(os.getpid()), self._root_cgroup_cpus()
+        return own & root if own and root else own
 
     def effective(self, instance: Instance) -> CpuSet | None:
         if instance.pid is None:

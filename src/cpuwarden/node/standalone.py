@@ -5,10 +5,13 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import Settings
 from cpuwarden.formats.address import Address
 from cpuwarden.formats.settings import load_settings
+from cpuwarden.linux.filetree import FolderTree
+from cpuwarden.linux.machine import Machine
 from cpuwarden.node.affinity_enforcer import AffinityEnforcer
 from cpuwarden.node.cgroup_enforcer import CgroupEnforcer
 from cpuwarden.node.cpus_files import CpusFiles
@@ -60,7 +63,7 @@ class _Standalone:
         state_dir = service.state_dir
         store = StateStore(state_dir)
         saved = store.load()
-        enforcer: Enforcer = AffinityEnforcer()
+        enforcer: Enforcer = AffinityEnforcer(self._root_cgroup_cpus)
         if site.cgroups and site.names:
             enforcer = CgroupEnforcer(site.cgroups, site.names, site.systemd, saved.tree, owns_kubepods=True)
         self._pools = PoolSource(self._settings, service.topology, enforcer.root_cpus)
@@ -87,6 +90,9 @@ class _Standalone:
             log.warning("%s", note)
         self._manager.forget_everything()
         return self._runtime.failures
+
+    def _root_cgroup_cpus(self) -> CpuSet | None:
+        return Machine(self._service.topology(), FolderTree()).root_cpus(self._settings)
 
     def _apply(self, settings: Settings) -> None:
         old = self._settings
