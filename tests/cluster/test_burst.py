@@ -4,7 +4,6 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import msgspec
 import pytest
 
 from cpuwarden.cluster.api_pods import PODS, read_pod
@@ -12,7 +11,7 @@ from cpuwarden.cluster.report import REPORTS
 from cpuwarden.core.admission import Admission, admit
 from cpuwarden.core.numa_hint import NUMA_HINT, describe, hinted_cpus
 from cpuwarden.core.settings import NumaPolicy
-from tests.cluster.api_objects import manifest
+from tests.cluster.api_objects import manifest, raw
 from tests.cluster.control_plane import wait_until
 from tests.cluster.stand_in import StandIn, in_background, register
 from tests.support.builders import empty_ledger, machine
@@ -20,6 +19,7 @@ from tests.support.builders import empty_ledger, machine
 pytestmark = pytest.mark.cluster
 
 NODES, POD_COUNT = 50, 500
+UNBOUND_PODS = f"{PODS}?fieldSelector=spec.nodeName="
 EMPTY = empty_ledger(
     machine(sockets=2, cores=8, threads=2), reserved="0,16", numa_policy=NumaPolicy.SINGLE_NUMA_NODE
 )
@@ -42,12 +42,11 @@ def mixed_pods():
 class Burst:
     def __init__(self, cluster, nodes):
         self.cluster, self.nodes = cluster, nodes
-        self.bound, self.pending = [], []
+        self.bound, self.pending = 0, []
 
     def look(self):
-        pods = [read_pod(msgspec.json.encode(item)) for item in self.cluster.items(PODS)]
-        self.bound = [seen.pod for seen in pods if seen.node]
-        self.pending = [seen.pod for seen in pods if not seen.node]
+        self.pending = [read_pod(raw(item)).pod for item in self.cluster.items(UNBOUND_PODS)]
+        self.bound = POD_COUNT - len(self.pending)
         return self
 
     @property
@@ -55,7 +54,7 @@ class Burst:
         return {name: refusal for node in self.nodes for name, refusal in node.refused.items()}
 
     def all_started(self):
-        return sum(len(node.ledger.tenants) + len(node.refused) for node in self.nodes) == len(self.bound)
+        return sum(len(node.ledger.tenants) + len(node.refused) for node in self.nodes) == self.bound
 
     def has_room_for(self, pod):
         return any(isinstance(admit(node.ledger, pod), Admission) for node in self.nodes)
@@ -63,7 +62,7 @@ class Burst:
     def summary(self):
         pinned = sum(len(node.ledger.exclusive) for node in self.nodes)
         return (
-            f"{len(self.bound)} bound, {len(self.refused)} refused by their node, "
+            f"{self.bound} bound, {len(self.refused)} refused by their node, "
             f"{len(self.pending)} pending, {pinned} CPUs granted"
         )
 
@@ -108,16 +107,16 @@ def test_that_still_holds_when_the_extender_is_killed_in_mid_burst(cluster, figu
         # Leaving the block sends SIGKILL. The nodes lag, so many bound pods are in no report yet.
         with cluster.extender():
             wait_until(lambda: started() >= POD_COUNT // 5, "the burst to be under way", period_s=0.02)
-        bound_at_kill = len(burst.look().bound)
+        bound_at_kill = burst.look().bound
         with cluster.extender():
             assert_placed_well(burst)
-    assert bound_at_kill < len(burst.bound), "the kill came too late to prove anything"
+    assert bound_at_kill < burst.bound, "the kill came too late to prove anything"
     figure(f"with the extender killed after {bound_at_kill} pods: {burst.summary()}")
 
 
 def test_the_stock_scheduler_alone_misplaces_pods(cluster, figure):
     def all_tried():
-        return all(item["status"].get("conditions") for item in cluster.items(PODS))
+        return all(item["status"].get("conditions") for item in cluster.items(UNBOUND_PODS))
 
     with waiting_burst(cluster) as burst:
         with cluster.scheduler(with_extender=False):

@@ -86,9 +86,8 @@ def test_kubectl_describe_shows_events_of_a_pod_and_of_a_mirror_pod(cluster, lin
     cluster.create_pod(manifest("etcd-here", 1, nodeName="here", annotations=mirror))
 
     def counts():
-        return sorted(
-            event["count"] for event in cluster.items("/api/v1/events?fieldSelector=source=cpuwarden")
-        )
+        selectors = (f"/api/v1/events?fieldSelector=involvedObject.uid={each}" for each in (uid, STATIC_UID))
+        return sorted(event["count"] for selector in selectors for event in cluster.items(selector))
 
     with in_background(link.run(ignore)) as call:
         wait_until(lambda: link.pod(uid) and link.pod(STATIC_UID), "both pods")

@@ -55,6 +55,13 @@ def test_an_unreadable_pod_is_logged_once_and_does_not_hide_the_others(tmp_path,
     assert ["'bad'" in message for message in caplog.messages] == [True]
 
 
+def test_a_listener_that_fails_does_not_end_the_watch(tmp_path, caplog):
+    server, pods = FakeApi(listing(stored_pod("a", 1), stored_pod("b", 1))), NodePods("here")
+    server.drive(tmp_path, lambda api: pods.run(api, {"b": None}.pop), until_calls=2)
+    assert pods.get("b")
+    assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+
+
 def test_long_lines_and_unicode_line_ends_do_not_break_a_watch(tmp_path):
     annotations = {"note": "\x85\u2028" * 50_000, "cpuwarden/smt": "spread"}
     added = {"type": "ADDED", "object": stored_pod("a", 1, annotations=annotations)}

@@ -8,6 +8,7 @@ from cpuwarden.cluster import events
 from cpuwarden.cluster.events import EventRecorder
 from cpuwarden.cluster.node_object import STARTUP_TAINT, lift_taint
 from cpuwarden.cluster.publisher import Publisher
+from cpuwarden.cluster.retry import outlive_faults
 from cpuwarden.core.admission import place
 from cpuwarden.core.notices import Notice, NoticeKind
 from tests.cluster.fake_api import HANG_UP, FakeApi
@@ -73,6 +74,16 @@ def test_the_taint_is_lifted_once_the_node_exists_and_after_losing_a_race(tmp_pa
         {"op": "test", "path": "/spec/taints/0/key", "value": STARTUP_TAINT},
         {"op": "remove", "path": "/spec/taints/0"},
     ]
+
+
+def test_work_is_started_again_after_a_fault_of_our_own_which_is_logged_once(caplog):
+    divisors = [1, 0, 0]
+
+    async def work():
+        return 1 / divisors.pop()
+
+    asyncio.run(outlive_faults("divide", work))
+    assert (divisors, caplog.messages) == ([], ["cannot divide"])
 
 
 def test_a_node_without_the_taint_is_not_written(tmp_path):

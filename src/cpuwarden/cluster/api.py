@@ -72,9 +72,13 @@ class Api:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def get(self, path: str, params: Mapping[str, str] | None = None) -> bytes:
+    async def get(self, path: str, params: Mapping[str, str] | None = None) -> bytearray:
+        # A list of pods runs to megabytes. One growing buffer goes back to the system; many chunks do not.
+        body = bytearray()
         async with self._open("GET", path, params) as response:
-            return await response.read()
+            async for chunk in response.content.iter_any():
+                body += chunk
+        return body
 
     async def send(
         self,

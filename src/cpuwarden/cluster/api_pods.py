@@ -60,7 +60,7 @@ class ApiPod:
     """Empty until it is bound."""
 
 
-def read_pod(body: bytes | msgspec.Raw) -> ApiPod:
+def read_pod(body: bytearray | msgspec.Raw) -> ApiPod:
     sent = msgspec.json.decode(body, type=_PodObject)
     _undo_pending_resize(sent)
     metadata = sent.metadata

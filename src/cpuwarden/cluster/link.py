@@ -11,6 +11,7 @@ from cpuwarden.cluster.events import EventRecorder
 from cpuwarden.cluster.node_object import lift_taint
 from cpuwarden.cluster.node_pods import NodePods
 from cpuwarden.cluster.publisher import Publisher
+from cpuwarden.cluster.retry import outlive_faults
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.ledger import Ledger
 from cpuwarden.core.notices import Notice
@@ -51,8 +52,8 @@ class ClusterLink:
         """Until cancelled. A link that is only asked for pods writes nothing."""
         async with Api(self._credentials) as api, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._pods.run(api, on_pod_changed))
-            tasks.create_task(self._events.run(api))
-            tasks.create_task(self._publisher.run(api))
+            tasks.create_task(outlive_faults("record Events", lambda: self._events.run(api)))
+            tasks.create_task(outlive_faults("publish", lambda: self._publisher.run(api)))
             await self._ready.wait()
             await lift_taint(api, self._node_name)
 

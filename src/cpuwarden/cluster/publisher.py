@@ -46,7 +46,8 @@ class Publisher:
 
     async def run(self, api: Api) -> None:
         retry = Retry("publish this node's NodeCPUReport, which the scheduler and `status --cluster` read")
-        await self._changed.wait()
+        if self._ledger is None and not self._withdrawn:
+            await self._changed.wait()
         while True:
             self._changed.clear()
             try:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from cpuwarden.cluster.api import ApiError
@@ -40,6 +41,19 @@ class Retry:
             _log.info("can %s again", self._task)
         self._logged.clear()
         self._delay_s = _FIRST_DELAY_S
+
+
+async def outlive_faults(task: str, work: Callable[[], Awaitable[None]]) -> None:
+    """For work that handles the API server's faults itself: start it again after one of our own."""
+    retry, logged = Retry(task), False
+    while True:
+        try:
+            return await work()
+        except Exception:
+            if not logged:
+                _log.exception("cannot %s", task)
+            logged = True
+            await retry.wait()
 
 
 async def wait_for_event(event: asyncio.Event, at_most_s: float) -> None:

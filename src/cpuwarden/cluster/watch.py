@@ -142,10 +142,12 @@ class Watcher:
         self._known.add(metadata.uid)
         try:
             self.on_object(metadata.uid, body)
-        except (InputError, msgspec.DecodeError) as error:
+        except Exception as error:
+            # One object must not end the watch on all others, even if the fault is our own.
             if metadata.uid not in self._unreadable:
                 self._unreadable.add(metadata.uid)
-                _log.warning("ignoring %r among %s: %s", metadata.name, self.subject, error)
+                ours = not isinstance(error, InputError | msgspec.DecodeError)
+                _log.warning("ignoring %r among %s: %s", metadata.name, self.subject, error, exc_info=ours)
 
     def _remove(self, uid: str) -> None:
         self._known.discard(uid)
