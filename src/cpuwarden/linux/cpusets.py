@@ -16,16 +16,20 @@ VANISHED = (errno.ENOENT, errno.ENODEV)
 _parse = lru_cache(maxsize=1024)(CpuSet.parse)
 
 
-def read_cgroup(cgroups: Cgroups, path: str) -> Cgroup | None:
+def read_cgroup(cgroups: Cgroups, path: str, parent: Cgroup | None = None) -> Cgroup | None:
     """None when it is gone, or on v2 when its parent does not hand the controller down."""
     try:
-        configured = cgroups.cpuset.read(path, "cpuset.cpus")
-        effective = cgroups.cpuset.read(path, cgroups.effective_cpus_file)
+        configured = _parse(cgroups.cpuset.read(path, "cpuset.cpus"))
+        # v1 has no partitions, so a copy of the parent's set has the parent's effect. Most cgroups are one.
+        if cgroups.version == 1 and parent and configured == parent.configured == parent.effective:
+            effective = configured
+        else:
+            effective = _parse(cgroups.cpuset.read(path, cgroups.effective_cpus_file))
     except OSError as error:
         if error.errno in VANISHED:
             return None
         raise
-    return Cgroup(path, _parse(configured), _parse(effective), [])
+    return Cgroup(path, configured, effective, [])
 
 
 def effective_cpus(cgroups: Cgroups, path: str) -> CpuSet | None:
@@ -54,7 +58,7 @@ def read_tree(cgroups: Cgroups, top: str, descend: Callable[[str], bool] = lambd
 
 def _read_or_inherit(cgroups: Cgroups, path: str, parent: Cgroup | None) -> Cgroup | None:
     try:
-        cgroup = read_cgroup(cgroups, path)
+        cgroup = read_cgroup(cgroups, path, parent)
     except OSError as error:
         # A workload can nest its own cgroups past PATH_MAX; that must not blind us to the others.
         if error.errno != errno.ENAMETOOLONG:
