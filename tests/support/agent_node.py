@@ -5,6 +5,7 @@ import functools
 import tempfile
 import time
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from cpuwarden.core.cgroup_names import CgroupNames
@@ -50,10 +51,9 @@ class RecordedIsolation:
 
 
 class AgentNode:
-    def __init__(self, root, version, driver, topology, settings, runtime_options):
-        self.root, self.topology, self.settings = root, topology, settings
-        self.kernel = FakeKernel(version, topology.online)
-        self.names = CgroupNames.for_setting(driver, None)
+    def __init__(self, root, kernel, topology, settings, **runtime_options):
+        self.root, self.kernel, self.topology, self.settings = root, kernel, topology, settings
+        self.names = CgroupNames.for_setting(settings.cgroup_driver, settings.cgroup_root)
         self.runtime = FakeRuntime(root, self.kernel, self.names, **runtime_options)
         self.isolation = RecordedIsolation()
         self.api = {}
@@ -124,9 +124,9 @@ async def agent_node(
 ):
     # Not pytest's folder, whose path can be too long for a socket.
     with tempfile.TemporaryDirectory(prefix="cw") as folder:
-        node = AgentNode(
-            Path(folder), version, driver, topology, settings or builders.settings(), runtime_options
-        )
+        settings = replace(settings or builders.settings(), cgroup_driver=driver)
+        kernel = FakeKernel(version, topology.online)
+        node = AgentNode(Path(folder), kernel, topology, settings, **runtime_options)
         await node.runtime.serve(*serve)
         try:
             if started:

@@ -15,6 +15,7 @@ from cpuwarden.runtimes.kubelet.nri.framing import Channel, Decoder, Kind, Messa
 from cpuwarden.runtimes.kubelet.proto import nri_pb2, ttrpc_pb2
 
 Answer = Callable[[str, bytes], Awaitable[ttrpc_pb2.Response]]
+OnReply = Callable[[str, float], None]
 
 _RUNTIME_SERVICE = "nri.pkg.api.v1alpha1.Runtime"
 _PLUGIN_INDEX = "10"
@@ -26,22 +27,29 @@ async def serve(
     writer: asyncio.StreamWriter,
     plugin_name: str,
     answer: Answer,
-    on_reply: Callable[[str, float], None],
+    on_reply: OnReply,
 ) -> NoReturn:
     """Ends only by `OSError` or `ProtocolError`."""
     writer.write(encode(_registration(plugin_name)))
     decoder = Decoder()
     while data := await reader.read(_READ_SIZE):
-        for message in decoder.feed(data):
-            try:
-                if message.channel is Channel.RUNTIME:
-                    _check_registered(message)
-                elif message.kind is Kind.REQUEST:
-                    writer.write(encode(await _reply(message, answer, on_reply)))
-            except DecodeError as error:
-                raise ProtocolError(f"a message cannot be decoded: {error}") from error
-        await writer.drain()
+        try:
+            await _handle(decoder.feed(data), writer, answer, on_reply)
+        except DecodeError as error:
+            raise ProtocolError(f"a message cannot be decoded: {error}") from error
     raise ConnectionResetError("the runtime closed the connection")
+
+
+async def _handle(
+    messages: list[Message], writer: asyncio.StreamWriter, answer: Answer, on_reply: OnReply
+) -> None:
+    """A function of its own, so that a `Synchronize` of megabytes is freed before the wait for more."""
+    for message in messages:
+        if message.channel is Channel.RUNTIME:
+            _check_registered(message)
+        elif message.kind is Kind.REQUEST:
+            writer.write(encode(await _reply(message, answer, on_reply)))
+    await writer.drain()
 
 
 def _registration(plugin_name: str) -> Message:
@@ -58,7 +66,7 @@ def _check_registered(message: Message) -> None:
         raise ProtocolError(f"the runtime refused the plugin: {status.message}")
 
 
-async def _reply(message: Message, answer: Answer, on_reply: Callable[[str, float], None]) -> Message:
+async def _reply(message: Message, answer: Answer, on_reply: OnReply) -> Message:
     started = time.perf_counter()
     request = ttrpc_pb2.Request.FromString(message.body)
     response = await answer(request.method, request.payload)
