@@ -8,8 +8,10 @@ from cpuwarden.core.annotations import idle_annotations
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.ledger import Ledger, Tenant
 from cpuwarden.core.placement import PodPlacer
-from cpuwarden.core.pods import Pod
+from cpuwarden.core.pods import Pod, Role
 from cpuwarden.core.refusal import Reason, Refusal
+from cpuwarden.core.settings import PolicyOption
+from cpuwarden.core.wishes import exclusive_count
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +26,9 @@ class Admission:
 def admit(ledger: Ledger, pod: Pod) -> Admission | Refusal:
     """A node's own admission: CPUs first, then capacity, with preemption for a critical pod."""
     ledger = ledger.without(pod.uid)
-    tenant = _grant(ledger, Tenant(pod))
+    tenant = _grant(ledger, Tenant(pod), guard_pool=not ledger.pools.like_kubelet)
     if isinstance(tenant, Refusal):
-        return tenant
+        return _in_the_kubelets_words(ledger, pod, tenant)
     victims: list[Pod] = []
     if tenant.shortfalls and pod.critical and (victims := _victims_for_cpus(ledger, tenant)):
         ledger = _evict(ledger, victims)
@@ -64,14 +66,49 @@ def place(ledger: Ledger, pod: Pod) -> Ledger | Refusal:
 
 
 def check(ledger: Ledger, pod: Pod) -> Refusal | None:
-    """The verdict of `place`."""
+    """The verdict of `place` on a new pod, without choosing CPUs where counting them is enough."""
+    if _surely_fits(ledger, pod):
+        return None
     outcome = _grant(ledger, Tenant(pod))
     return outcome if isinstance(outcome, Refusal) else None
 
 
-def _grant(ledger: Ledger, tenant: Tenant) -> Tenant | Refusal:
+def _surely_fits(ledger: Ledger, pod: Pod) -> bool:
+    """A pod with no special wishes fits wherever all its CPUs at once would."""
+    pools, layout = ledger.pools, ledger.pools.layout
+    if pod.choices or not layout.even or any(container.device_nodes for container in pod.containers):
+        return False
+    counts = [exclusive_count(pools, pod, container) for container in pod.containers]
+    total = sum(counts)
+    shared = pools.shareable.mask & ~ledger.exclusive.mask
+    free = shared & pools.grantable.mask
+    if PolicyOption.FULL_PCPUS_ONLY in pools.settings.options:
+        if any(count % layout.threads for count in counts):
+            return False
+        free = layout.whole_cores(free)
+    if shared.bit_count() - total < pools.min_shared:
+        return False
+    if not pools.settings.numa_policy.binding:
+        return total <= free.bit_count()
+    # An init container can tie the rest of its pod to a node that is too small.
+    ties = any(container.role is Role.INIT for container in pod.containers)
+    return not ties and any(total <= (node & free).bit_count() for node in layout.nodes.values())
+
+
+def _in_the_kubelets_words(ledger: Ledger, pod: Pod, refusal: Refusal) -> Refusal:
+    """The kubelet does not guard the shared pool. If it would refuse all the same, its reason leads."""
+    unguarded = _grant(ledger, Tenant(pod), guard_pool=False)
+    if isinstance(unguarded, Refusal):
+        return unguarded
+    if not (missing := capacity.deficit(ledger, pod)):
+        return refusal
+    lacking = capacity.over_capacity(ledger, pod, missing)
+    return replace(lacking, problem=f"{lacking.problem}, and {refusal.problem}")
+
+
+def _grant(ledger: Ledger, tenant: Tenant, *, guard_pool: bool = True) -> Tenant | Refusal:
     pools, pod = ledger.pools, tenant.pod
-    placer = PodPlacer(pools, tenant, others=ledger.exclusive.mask & ~tenant.held.mask)
+    placer = PodPlacer(pools, tenant, others=ledger.exclusive.mask & ~tenant.held.mask, guard_pool=guard_pool)
     placer.masks = {name: cpus.mask for name, cpus in tenant.grants.items()}
     shortfalls = dict(tenant.shortfalls)
     for container in placer.containers:

@@ -50,6 +50,10 @@ class Layout:
         self.even = len(self.core_sizes) == 1
         """Whether all cores have the same number of online threads."""
         self.threads = self.core_sizes[-1]
+        usual = self.online.bit_count() // len(self.sockets)
+        odd = {socket for socket in self.sockets if socket.bit_count() != usual} - {*self.nodes.values()}
+        self.odd_sockets = odd if self.even else set()
+        """The kubelet never sees a socket as wholly free unless it is of the average size."""
         self._distances = topology.distances
 
         nodes = tuple(self.nodes.values())

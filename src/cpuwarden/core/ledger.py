@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.pods import NOTHING, Amount, Container, Pod, Resources, Role
 from cpuwarden.core.pools import Pools
 from cpuwarden.core.refusal import Refusal
 from cpuwarden.core.wishes import wish_of
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +90,8 @@ class Ledger:
         """The container's CPUs that are on other NUMA nodes than its devices."""
         own = self.held(uid, name)
         container = self.tenants[uid].pod.container(name) if own else None
-        if container is None or not container.device_nodes:
-            return NO_CPUS
-        return own - CpuSet(self.pools.layout.cpus_of(container.device_nodes))
+        local = self.pools.layout.cpus_of(container.device_nodes) if container else 0
+        return own - CpuSet(local) if local else NO_CPUS
 
     def with_tenant(self, tenant: Tenant) -> "Ledger":
         """Add a tenant, or replace one in its place. Nothing is checked."""
@@ -107,10 +109,15 @@ class Ledger:
         tenant = self.tenants.get(uid)
         if tenant is None or name in tenant.finished:
             return self
-        grants = {other: cpus for other, cpus in tenant.grants.items() if other != name}
-        shortfalls = {other: cause for other, cause in tenant.shortfalls.items() if other != name}
-        finished = tenant.finished | {name}
-        return self.with_tenant(replace(tenant, grants=grants, shortfalls=shortfalls, finished=finished))
+        return self.with_tenant(
+            Tenant(
+                tenant.pod,
+                grants=_except(name, tenant.grants),
+                finished=tenant.finished | {name},
+                shortfalls=_except(name, tenant.shortfalls),
+                lost=_except(name, tenant.lost),
+            )
+        )
 
     def rerun_init(self, uid: str, name: str) -> "Ledger":
         """An init container is to run again, as in a new sandbox. `place` then finds it CPUs."""
@@ -127,3 +134,7 @@ class Ledger:
         # Carrying the totals over keeps a change from costing a walk over all tenants.
         vars(ledger).update(exclusive=exclusive, requested=requested)
         return ledger
+
+
+def _except(name: str, by_container: Mapping[str, _Value]) -> Mapping[str, _Value]:
+    return {other: value for other, value in by_container.items() if other != name}

@@ -24,11 +24,13 @@ def pack(layout: Layout, strategies: Sequence[Strategy], free: int, count: int) 
 
 
 def whole_blocks(layout: Layout, free: int, needed: int) -> int:
-    return _whole(layout.blocks(free), free, needed)
+    return _whole((block for block in layout.blocks(free) if block not in layout.odd_sockets), free, needed)
 
 
 def whole_subblocks(layout: Layout, free: int, needed: int) -> int:
-    return _whole(layout.subblocks(free), free, needed)
+    return _whole(
+        (block for block in layout.subblocks(free) if block not in layout.odd_sockets), free, needed
+    )
 
 
 def fewest_caches(layout: Layout, free: int, needed: int) -> int:
@@ -60,6 +62,10 @@ def sibling_threads(layout: Layout, free: int, needed: int) -> int:
 def ascending_threads(layout: Layout, free: int, needed: int) -> int:
     """Single threads by id, which are on different cores where siblings are numbered far apart."""
     return _first_cpus(layout.ranked_sockets(free), free, needed)
+
+
+def lowest_cores(layout: Layout, free: int, needed: int) -> int:
+    return _first_cpus(layout.cores, free, needed)
 
 
 def one_thread_per_core(layout: Layout, free: int, needed: int) -> int:

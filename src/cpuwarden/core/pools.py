@@ -10,7 +10,7 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.core.layout import Layout
 from cpuwarden.core.pods import Amount
 from cpuwarden.core.settings import CpuPolicy, PolicyOption, Settings
-from cpuwarden.core.stock_kubelet import check_settings, conflicts, kubelet_hazards
+from cpuwarden.core.stock_kubelet import check_settings, idle_options, kubelet_hazards
 from cpuwarden.core.topology import Topology
 
 
@@ -45,7 +45,8 @@ def derive_pools(
         warnings += kubelet_hazards(topology, settings, root_cpus)
         usable, isolated = topology.online, NO_CPUS
     else:
-        warnings += [conflict.warning for conflict in conflicts(topology, settings)]
+        idle = idle_options(topology, settings)
+        warnings += [f"{problem}, so {option} is ignored" for option, problem in idle.items()]
         usable = _usable(topology, settings, root_cpus)
         isolated = _isolated(topology, usable, warnings)
 
@@ -56,6 +57,8 @@ def derive_pools(
     shareable = ordinary
     if static and reserved_millicpu and PolicyOption.STRICT_RESERVATION in settings.options:
         shareable = ordinary - reserved or _keep_shared(ordinary, warnings)
+    if static and not like_kubelet and settings.min_shared_cpus > len(shareable):
+        warnings.append(f"minSharedCPUs is more than the {len(shareable)} CPUs that can be shared; lower it")
     return Pools(
         topology=topology,
         settings=settings,
@@ -119,7 +122,11 @@ def _reservation(
     count = max(-(-millicpu // 1000), 1)
     if count > len(ordinary):
         warnings.append(f"{millicpu}m of CPU is reserved but only {len(ordinary)} CPUs can be; reserve less")
-    reserved = CpuSet(take_by_options(layout, settings.options, ordinary.mask, min(count, len(ordinary))))
+    count = min(count, len(ordinary))
+    if layout.even:
+        reserved = CpuSet(take_by_options(layout, settings.options, ordinary.mask, count))
+    else:
+        reserved = CpuSet(packing.lowest_cores(layout, ordinary.mask, count))
     if not millicpu and settings.policy is CpuPolicy.STATIC and (settings.given or settings.reserved_cpus):
         warnings.append(
             f"the settings reserve no usable CPU, so CPU {reserved} is kept from exclusive use; "

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 from cpuwarden.core import shortages
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
-from cpuwarden.core.layout import single_cpus, union
+from cpuwarden.core.layout import single_cpus, touching, union
 from cpuwarden.core.ledger import Ledger, Tenant
 from cpuwarden.core.placement import PodPlacer
 from cpuwarden.core.pods import Container, Pod
 from cpuwarden.core.pools import Pools
 from cpuwarden.core.refusal import Reason, Refusal
-from cpuwarden.core.selection import take
+from cpuwarden.core.topology import Topology
 from cpuwarden.core.wishes import why_shared
 
 
@@ -35,9 +35,13 @@ class Refit:
     moves: tuple[Move, ...]
 
 
-def refit(pools: Pools, tenants: Iterable[Tenant]) -> Refit:
-    """The tenants' grants are only hints. Where two claim a CPU, the earlier tenant keeps it."""
-    fittings = [_Fitting(pools, tenant) for tenant in {tenant.pod.uid: tenant for tenant in tenants}.values()]
+def refit(pools: Pools, tenants: Iterable[Tenant], *, earlier: Topology | None = None) -> Refit:
+    """The tenants' grants are only hints. Where two claim a CPU, the one that came first keeps it.
+
+    `earlier` is the machine before a change, and tells where CPUs were that are now offline.
+    """
+    by_uid = {tenant.pod.uid: tenant for tenant in tenants}
+    fittings = [_Fitting(pools, tenant, earlier or pools.topology) for tenant in by_uid.values()]
     held = 0
     for fitting in fittings:
         held |= fitting.keep(held)
@@ -69,7 +73,8 @@ def refit(pools: Pools, tenants: Iterable[Tenant]) -> Refit:
 class _Fitting:
     """One tenant on its way through the passes."""
 
-    def __init__(self, pools: Pools, tenant: Tenant) -> None:
+    def __init__(self, pools: Pools, tenant: Tenant, earlier: Topology) -> None:
+        self.earlier = earlier
         self.pools = pools
         self.tenant = tenant
         self.placer = PodPlacer(pools, tenant, others=0)
@@ -83,7 +88,7 @@ class _Fitting:
 
     def keep(self, others: int) -> int:
         placer = self.placer
-        placer.others = others
+        placer.beside(others)
         for container in placer.containers:
             name, wish = container.name, placer.wishes[container.name]
             before = self.tenant.grants.get(name, NO_CPUS).mask
@@ -98,7 +103,7 @@ class _Fitting:
                 self.causes[name] = _why_lost(self.pools, CpuSet(before & ~kept))
             if kept.bit_count() > wish.count:
                 self.causes.setdefault(name, f"it now asks for {shortages.cpus(wish.count)}")
-                kept = self._subset(container, kept)
+                kept = placer.shrink(container, kept)
             placer.masks[name] = kept
             if not wish.may_move:
                 self.lost[name] = (self.tenant.lost.get(name, NO_CPUS).mask | before) & ~kept
@@ -119,7 +124,7 @@ class _Fitting:
     def mend(self, others: int) -> bool:
         """Make each container whole, or record why not. Returns whether any CPUs changed hands."""
         placer = self.placer
-        placer.others = others
+        placer.beside(others)
         before = dict(placer.masks)
         self.shortfalls = {}
         for container in placer.containers:
@@ -143,20 +148,14 @@ class _Fitting:
         return Tenant(self.tenant.pod, self.placer.grants, self.tenant.finished, self.shortfalls, lost)
 
     def moves(self) -> Iterable[Move]:
-        for name, wish in self.placer.wishes.items():
+        for container in self.placer.containers:
+            name, wish = container.name, self.placer.wishes[container.name]
             before, after = self.tenant.grants.get(name, NO_CPUS), CpuSet(self.placer.masks.get(name, 0))
             if before != after:
                 waited = name in self.tenant.shortfalls or name in self.tenant.lost
                 usual = f"it asks for {shortages.cpus(wish.count)} and had {len(before) or 'none'} of its own"
                 cause = self.causes.get(name, "the CPUs that it lacked are free now" if waited else usual)
                 yield Move(self.tenant.pod, name, before, after, cause)
-
-    def _subset(self, container: Container, cpus: int) -> int:
-        wish = self.placer.wishes[container.name]
-        subset = take(self.pools, wish, cpus, wish.count)
-        if subset.bit_count() < wish.count:
-            subset = take(self.pools, wish._replace(whole_cores=False), cpus, wish.count)
-        return subset
 
     def _mended(self, container: Container) -> int | Refusal:
         placer, name = self.placer, container.name
@@ -167,8 +166,16 @@ class _Fitting:
         flaw = placer.flaw(container, kept) if kept and not self.pools.like_kubelet else None
         if kept.bit_count() == wish.count and not flaw:
             return kept
-        if wish.fault:
+        before = self.tenant.grants.get(name, NO_CPUS)
+        if wish.fault and not before:
             return wish.fault
+        if before and not kept:
+            home = touching((node.mask for node in self.earlier.numa.values()), before.mask)
+            if not isinstance(nearby := placer.choose(container, within=home), Refusal):
+                return nearby
+        if flaw and not wish.may_move:
+            problem = f"{flaw}, and cpuwarden/moves: never keeps it there"
+            return Refusal(Reason.UNEXPECTED, problem, "recreate the pod", name, wish.count)
         outcome = placer.choose(container, keep=kept)
         if flaw and (isinstance(outcome, Refusal) or placer.flaw(container, outcome)):
             return self._relocated(container, flaw)
@@ -195,9 +202,6 @@ class _Fitting:
         """Replace CPUs that no longer meet its wishes, keeping as many as will do."""
         placer, layout, name = self.placer, self.pools.layout, container.name
         wish, kept = placer.wishes[name], placer.masks[name]
-        if not wish.may_move:
-            problem = f"{flaw}, and cpuwarden/moves: never keeps it there"
-            return Refusal(Reason.UNEXPECTED, problem, "recreate the pod", name, wish.count)
         parts = [layout.whole_cores(kept), *(kept & node for node in layout.nodes.values())]
         parts.append(kept & -kept)
         outcome: int | Refusal = 0

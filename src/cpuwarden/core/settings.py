@@ -29,6 +29,11 @@ class NumaPolicy(StrEnum):
     RESTRICTED = "restricted"
     SINGLE_NUMA_NODE = "single-numa-node"
 
+    @property
+    def binding(self) -> bool:
+        """Whether it refuses what it cannot align."""
+        return self in (NumaPolicy.RESTRICTED, NumaPolicy.SINGLE_NUMA_NODE)
+
 
 class NumaScope(StrEnum):
     CONTAINER = "container"

@@ -1,11 +1,15 @@
 """The refusals for too few CPUs, each with its numbers and what would help."""
 
+from cpuwarden.core.alignment import Demand, ideal_width
 from cpuwarden.core.annotations import Isolated
+from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.layout import Layout
 from cpuwarden.core.packing import core_totals
 from cpuwarden.core.pools import Pools
 from cpuwarden.core.refusal import Reason, Refusal
 from cpuwarden.core.wishes import Wish
+
+_NODES_LISTED = 8
 
 
 def cpus(count: int, kind: str = "") -> str:
@@ -35,7 +39,7 @@ def too_few(pools: Pools, wish: Wish, container: str, tier: int, available: int)
 def not_whole_cores(layout: Layout, count: int, container: str) -> Refusal:
     below = count - count % layout.threads
     remedy = f"ask for {f'{below} or ' if below else ''}{below + layout.threads}"
-    problem = f"{cpus(count)} is not whole cores of {layout.threads} threads"
+    problem = f"{cpus(count)} is not whole cores"
     return Refusal(Reason.SMT_ALIGNMENT, problem, remedy, container, count)
 
 
@@ -56,6 +60,30 @@ def too_few_cores(
         problem += ", not counting those of the pod's init containers"
         remedy = "give the init containers fewer CPUs, or wait for a pod to end"
     return Refusal(Reason.SMT_ALIGNMENT, problem, remedy, container, count, available)
+
+
+def misaligned(pools: Pools, demand: Demand, free: int, container: str) -> Refusal:
+    layout = pools.layout
+    room = {node: (members & free).bit_count() for node, members in layout.nodes.items()}
+    roomiest = sorted(room, key=room.__getitem__, reverse=True)
+    width = ideal_width(pools, demand)
+    available = sum(room[node] for node in roomiest[:width])
+    place = "one NUMA node" if width == 1 else f"{width} NUMA nodes"
+    remedy = _wait_or_ask(available)
+    if demand.devices:
+        place = f"NUMA node {CpuSet.of(demand.devices)}, where the devices are,"
+        available = sum(room[node] for node in demand.devices)
+        remedy = f"the kubelet's choice of device is final, so {_wait_or_ask(available)}"
+    elif demand.tied:
+        place += f", including node {CpuSet.of(layout.nodes_of(demand.tied))} where the pod holds CPUs,"
+        remedy = "ask for less, or wait for a pod to end"
+    if free.bit_count() >= demand.count:
+        remedy += "; the best-effort policy would admit it"
+    counts = ", ".join(f"node {node} has {room[node]} free" for node in sorted(roomiest[:_NODES_LISTED]))
+    if len(room) > _NODES_LISTED:
+        counts += ", and no other has more"
+    problem = f"{cpus(demand.count)} must come from {place} under the {demand.policy} policy, but {counts}"
+    return Refusal(Reason.TOPOLOGY_AFFINITY, problem, remedy, container, demand.count, available)
 
 
 def pool_too_small(pools: Pools, count: int, container: str | None, left: int) -> Refusal:

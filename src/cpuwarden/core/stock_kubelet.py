@@ -1,55 +1,27 @@
 """The settings and state files on which kubelet 1.34 will not start, and where it goes wrong if it does."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import CpuPolicy, NumaPolicy, PolicyOption, Settings
 from cpuwarden.core.topology import Topology
 
-_EXCLUDED_PAIRS = (  # The first of each pair prevails.
-    (PolicyOption.FULL_PCPUS_ONLY, PolicyOption.DISTRIBUTE_ACROSS_CORES),
-    (PolicyOption.DISTRIBUTE_ACROSS_NUMA, PolicyOption.DISTRIBUTE_ACROSS_CORES),
-    (PolicyOption.PREFER_UNCORE_CACHE, PolicyOption.DISTRIBUTE_ACROSS_CORES),
-    (PolicyOption.DISTRIBUTE_ACROSS_NUMA, PolicyOption.PREFER_UNCORE_CACHE),
-)
 
-
-@dataclass(frozen=True, slots=True)
-class Conflict:
-    """Settings that contradict each other or the machine."""
-
-    problem: str
-    ignored: str
-
-    @property
-    def warning(self) -> str:
-        return f"{self.problem}; {self.ignored} is ignored"
-
-
-def conflicts(topology: Topology, settings: Settings) -> list[Conflict]:
-    options = settings.options
+def idle_options(topology: Topology, settings: Settings) -> Mapping[PolicyOption, str]:
+    """The options that cannot apply, each with the reason. A node ignores them; the kubelet refuses."""
     if settings.policy is CpuPolicy.NONE:
-        return [Conflict("the none policy takes no options", option) for option in sorted(options)]
-    found = [
-        Conflict(f"{kept} and {dropped} exclude each other", dropped)
-        for kept, dropped in _EXCLUDED_PAIRS
-        if kept in options and dropped in options
-    ]
-    if PolicyOption.ALIGN_BY_SOCKET in options:
-        option = PolicyOption.ALIGN_BY_SOCKET
-        if settings.numa_policy is NumaPolicy.SINGLE_NUMA_NODE:
-            found.append(Conflict(f"{option} does not go with the single-numa-node policy", option))
-        elif len(topology.sockets) > sum(map(bool, topology.numa.values())):
-            found.append(Conflict(f"{option} needs at least as many NUMA nodes as sockets", option))
-    return found
+        return dict.fromkeys(sorted(settings.options), "the none policy takes no options")
+    nodes = sum(1 for cpus in topology.numa.values() if cpus)
+    if PolicyOption.ALIGN_BY_SOCKET in settings.options and len(topology.sockets) > nodes:
+        return {PolicyOption.ALIGN_BY_SOCKET: "the machine has more sockets than NUMA nodes"}
+    return {}
 
 
 def check_settings(topology: Topology, settings: Settings) -> None:
     """Raise InputError if the kubelet would not start on this machine with these settings."""
-    for conflict in conflicts(topology, settings):
-        raise _refused(conflict.problem, f"remove {conflict.ignored}")
+    for option, problem in idle_options(topology, settings).items():
+        raise _refused(problem, f"remove {option}")
     _check_reservation(topology, settings)
     nodes, limit = len(topology.numa), settings.max_numa_nodes
     if settings.numa_policy is not NumaPolicy.NONE and nodes > limit:
@@ -64,11 +36,13 @@ def kubelet_hazards(topology: Topology, settings: Settings, root_cpus: CpuSet | 
     if settings.policy is CpuPolicy.NONE:
         return []
     hazards = []
-    if len({len(core) for core in topology.cores}) > 1:
-        hazards.append(
-            "this machine's cores differ in their number of threads, so the kubelet can grant a CPU twice "
-            "or grant a reserved one; this prediction does neither, and may differ from it"
-        )
+    for name, parts in (("cores", topology.cores), ("sockets", topology.sockets)):
+        if len({len(part) for part in parts}) > 1:
+            hazards.append(
+                f"this machine's {name} differ in their number of threads, so the kubelet can grant a CPU "
+                "twice or grant a reserved one; this prediction does neither, and may differ from it"
+            )
+            break
     if root_cpus is not None and (outside := topology.online - root_cpus):
         hazards.append(f"the kubelet hands out CPUs {outside}, which are outside its root cgroup's cpuset")
     if topology.isolated:

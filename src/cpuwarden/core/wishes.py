@@ -1,6 +1,6 @@
 """What a container asks for, from its pod's QoS class, its annotations and the node's settings."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from cpuwarden.core.annotations import (
     KEYS,
@@ -22,7 +22,8 @@ from cpuwarden.core.settings import CpuPolicy, NumaPolicy, PolicyOption
 _ROLES = {Role.INIT: "init container", Role.SIDECAR: "sidecar", Role.APP: "container"}
 
 
-class Wish(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Wish:
     count: int = 0
     """Exclusive CPUs; none for a container in the shared pool."""
     numa: NumaPolicy = NumaPolicy.NONE
@@ -82,17 +83,12 @@ def why_shared(pools: Pools, pod: Pod, container: Container) -> str:
         return "the CPU manager policy is none; set cpuManagerPolicy to static"
     if wish.fault:
         return wish.fault.message
-    if not pools.like_kubelet and choice(pod, container.name, Cpus) is Cpus.SHARED:
+    mode = None if pools.like_kubelet else choice(pod, container.name, Cpus)
+    if mode is Cpus.SHARED:
         return f"it opts out with {key_in_force(pod, container.name, Cpus)}: shared"
-    if pod.pod_resources:
-        return "pod-level resources switch exclusive CPUs off; set resources on the containers alone"
-    if pod.qos is Qos.BEST_EFFORT:
-        return (
-            "the pod has no requests or limits, so it is BestEffort; set CPU and memory limits, in whole CPUs"
-        )
-    if pod.qos is Qos.BURSTABLE:
-        return f"{_why_burstable(pod)}; give every container CPU and memory limits equal to its requests"
-    return "{}; {}".format(*_not_whole(container))
+    if mode is None and (cause := _why_not_guaranteed(pod)):
+        return cause
+    return "; ".join(_not_whole(container))
 
 
 def _whole_cpus(container: Container) -> int:
@@ -118,7 +114,8 @@ def _denial(pools: Pools, pod: Pod, container: Container, mode: Cpus | None) -> 
     key = key_in_force(pod, container.name, Cpus)
     if not _whole_cpus(container):
         # The pod-wide key is for the containers that qualify, and some may not be known yet.
-        others_may_qualify = pod.reported_qos is not None or any(map(_whole_cpus, pod.containers))
+        partly_known = pod.reported_qos is not None or pod.priority is None
+        others_may_qualify = partly_known or any(map(_whole_cpus, pod.containers))
         if key == KEYS[Cpus] and others_may_qualify:
             return None
         cause, remedy = _not_whole(container)
@@ -133,12 +130,19 @@ def _denial(pools: Pools, pod: Pod, container: Container, mode: Cpus | None) -> 
     return Refusal(Reason.INVALID_ANNOTATION, f"{key}: {mode} {problem}", remedy, container.name)
 
 
-def _why_burstable(pod: Pod) -> str:
+def _why_not_guaranteed(pod: Pod) -> str:
+    if pod.pod_resources:
+        return "pod-level resources switch exclusive CPUs off; set resources on the containers alone"
+    if pod.qos is Qos.GUARANTEED:
+        return ""
+    if pod.qos is Qos.BEST_EFFORT:
+        return "the pod has no requests or limits, so it is BestEffort; set CPU and memory limits"
+    remedy = "give every container CPU and memory limits equal to its requests"
     for container in pod.containers:
         if not container.resources.guaranteed:
-            flaw = _flaw(container.resources)
-            return f"{_ROLES[container.role]} {container.name} {flaw}, so the pod is Burstable"
-    return "the pod is Burstable"
+            culprit = f"{_ROLES[container.role]} {container.name}"
+            return f"{culprit} {_flaw(container.resources)}, so the pod is Burstable; {remedy}"
+    return f"the pod is Burstable; {remedy}"
 
 
 def _flaw(resources: Resources) -> str:
