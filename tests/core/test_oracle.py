@@ -1,0 +1,102 @@
+"""The core against recordings of kubelet 1.34.3. A few are kept here; the rest live beside the checkout."""
+
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+from cpuwarden.core.errors import InputError
+from cpuwarden.core.pods import Role
+from cpuwarden.core.refit import refit
+from cpuwarden.core.refusal import Refusal
+from cpuwarden.core.settings import CpuPolicy
+from cpuwarden.core.stock_kubelet import checkpoint_objection
+from cpuwarden.formats.checkpoint import parse_checkpoint
+from cpuwarden.formats.quantity import parse_bytes, parse_millicpu
+from cpuwarden.formats.settings import settings_from_fields
+from tests.support.guarantees import assert_guarantees
+from tests.support.oracle import load_case, pools_of, replay
+from tests.support.shared import shared_files, shared_path
+
+KEPT = [pytest.param(path, id=path.name) for path in sorted(Path(__file__).parent.glob("recordings/*.json"))]
+
+
+def assert_as_recorded(case, pools):
+    """Where the kubelet breaks its own guarantees, ours must hold instead."""
+    sound_steps = len(case["steps"]) if case.get("first_anomaly") is None else case["first_anomaly"]
+    for index, (step, outcome, ledger) in enumerate(replay(case, pools)):
+        assert_guarantees(ledger)
+        if index >= sound_steps or not pools.layout.even:
+            continue
+        if isinstance(outcome, Refusal):
+            assert outcome.reason == step["reason"], index
+        elif outcome:
+            assert step["reason"] is None, index
+            assert {name: str(cpus) for name, cpus in outcome.granted.items()} == step["cpus"], index
+            assert [victim.name for victim in outcome.preempted] == step.get("preempted", []), index
+        if pools.settings.policy is CpuPolicy.STATIC:
+            assert str(ledger.shared) == step["shared"], index
+
+
+@pytest.mark.parametrize("path", KEPT + shared_files("oracle/cases", "*.json"))
+def test_like_kubelet_makes_every_recorded_choice(path):
+    case = load_case(path)
+    pools = pools_of(case, like_kubelet=True)
+    assert str(pools.reserved) == case["reserved"]
+    assert pools.allocatable.millicpu == parse_millicpu(case["allocatable"]["cpu"])
+    assert pools.allocatable.memory_bytes == parse_bytes(case["allocatable"]["memory"])
+    assert_as_recorded(case, pools)
+
+
+@pytest.mark.parametrize("path", KEPT + shared_files("oracle/cases", "*.json"))
+def test_a_node_makes_the_same_choices_while_init_containers_run_and_no_pod_is_critical(path):
+    case = load_case(path)
+    critical = [index for index, step in enumerate(case["steps"]) if "preempted" in step]
+    case["steps"] = case["steps"][: min(critical, default=None)]
+    assert_as_recorded(case, pools_of(case, like_kubelet=False))
+
+
+@pytest.mark.parametrize("path", KEPT + shared_files("oracle/cases", "*.json"))
+def test_a_node_that_switches_from_the_kubelet_moves_nothing(path):
+    case = load_case(path)
+    ours = pools_of(case, like_kubelet=False)
+    for _, _, ledger in islice(replay(case, pools_of(case, like_kubelet=True)), 0, None, 3):
+        tenants = [
+            replace(
+                tenant, finished=frozenset(it.name for it in tenant.pod.containers if it.role is Role.INIT)
+            )
+            for tenant in ledger.tenants.values()
+        ]
+        result = refit(ours, tenants)
+        assert not result.moves
+        assert not any(tenant.shortfalls for tenant in result.ledger.tenants.values())
+
+
+def kubelet_starts(case):
+    try:
+        if settings_from_fields(case["config"]).objections:
+            return False
+        pools = pools_of(case, like_kubelet=True)
+        if case["state"] is None:
+            return True
+        state = parse_checkpoint(case["state"], "state")
+    except InputError:
+        return False
+    return not checkpoint_objection(
+        settings=pools.settings,
+        online=pools.usable,
+        reserved=pools.reserved,
+        policy=state.policy,
+        shared=state.shared,
+        entries=state.entries,
+        checksum_ok=state.checksum_ok,
+    )
+
+
+def test_settings_and_state_files_are_refused_as_recorded():
+    startup = load_case(shared_path("oracle/startup.json"))
+    cases = [{**case, "machine": startup["machines"][case["machine"]]} for case in startup["cases"]]
+    assert {case["name"]: kubelet_starts(case) for case in cases} == {
+        case["name"]: case["starts"] for case in cases
+    }

@@ -1,0 +1,197 @@
+"""Random histories of pods, hotplug, settings changes, resizes and bad saved state."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from cpuwarden.core.admission import admit, check, place
+from cpuwarden.core.annotations import KEYS
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.headroom import largest_request
+from cpuwarden.core.ledger import Ledger
+from cpuwarden.core.pods import Role
+from cpuwarden.core.refusal import Refusal
+from cpuwarden.core.settings import NumaPolicy, NumaScope, PolicyOption
+from cpuwarden.core.wishes import wish_of
+from tests.core.steps import refitted
+from tests.support.builders import (
+    CRITICAL,
+    H28,
+    N16,
+    S8,
+    container,
+    cpus,
+    guaranteed,
+    machine,
+    pod,
+    pools,
+    unplugged,
+)
+from tests.support.guarantees import assert_guarantees
+
+MACHINES = [
+    S8,
+    N16,
+    H28,
+    machine(2, 8, 2, numa=4, l3=8),
+    machine(4, 2, 4, numa=2),
+    machine(2, 10, 2, numa=10),
+    replace(machine(2, 6, 2), isolated=cpus("4-6,16-18")),
+]
+
+
+class History:
+    def __init__(self, seed):
+        self.dice = dice = random.Random(seed)
+        self.machine = self.topology = dice.choice(MACHINES)
+        self.fields = self.draw_settings()
+        self.ledger = Ledger(pools(self.topology, **self.fields))
+        self.arrivals = 0
+
+    def some_cpus(self, most):
+        return CpuSet.of(self.dice.sample(list(self.machine.online), self.dice.randint(0, most)))
+
+    def draw_settings(self):
+        dice = self.dice
+        return {
+            "reserved": str(self.some_cpus(3)),
+            "options": dice.sample(list(PolicyOption), dice.randint(0, 2)),
+            "numa_policy": dice.choice(list(NumaPolicy)),
+            "numa_scope": dice.choice(list(NumaScope)),
+            "prefer_closest_numa_nodes": dice.random() < 0.5,
+            "min_shared_cpus": dice.choice([1, 1, 4]),
+            "allow_mixed": dice.random() < 0.8,
+        }
+
+    def draw_size(self):
+        return self.dice.choice([0.5, 1, 2, 2, 4, self.dice.randint(1, len(self.machine.online) * 2 // 3)])
+
+    def draw_pod(self):
+        dice = self.dice
+        roles = [*dice.choices([Role.INIT, Role.SIDECAR], k=dice.choice([0, 0, 1, 2])), Role.APP]
+        members = [
+            container(
+                self.draw_size(), f"c{index}", role, devices=dice.choice([[], [], [], [0], [1], [0, 1]])
+            )
+            for index, role in enumerate(roles)
+        ]
+        annotations = {
+            KEYS[kind] + dice.choice(["", ".c0"]): dice.choice(list(kind)).value
+            for kind in dice.sample(list(KEYS), dice.choice([0, 0, 1, 3]))
+        }
+        self.arrivals += 1
+        priority = dice.choice([0] * 6 + [CRITICAL])
+        return pod(f"p{self.arrivals}", *members, annotations=annotations, priority=priority)
+
+    def add(self):
+        newcomer = self.draw_pod()
+        placed = place(self.ledger, newcomer)
+        assert check(self.ledger, newcomer) == (placed if isinstance(placed, Refusal) else None)
+        outcome = admit(self.ledger, newcomer)
+        if isinstance(outcome, Refusal):
+            assert outcome.problem and outcome.remedy
+            return
+        survivors = self.ledger.tenants.keys() - {victim.uid for victim in outcome.preempted}
+        assert all(outcome.ledger.tenants[uid] == self.ledger.tenants[uid] for uid in survivors)
+        assert newcomer.critical or not outcome.preempted
+        self.ledger = outcome.ledger
+        arrived = self.ledger.tenants[newcomer.uid]
+        if not arrived.shortfalls:
+            assert refitted(self.ledger.pools, [arrived]).ledger.tenants[newcomer.uid] == arrived
+
+    def remove(self):
+        if self.ledger.tenants:
+            self.ledger = self.ledger.without(self.dice.choice(list(self.ledger.tenants)))
+
+    def finish_inits(self):
+        for uid, tenant in self.ledger.tenants.items():
+            for member in tenant.pod.containers:
+                if member.role is Role.INIT:
+                    self.ledger = self.ledger.finish_init(uid, member.name)
+        content = [tenant for tenant in self.ledger.tenants.values() if not tenant.shortfalls]
+        assert list(refitted(self.ledger.pools, content).ledger.tenants.values()) == content
+
+    def hotplug(self):
+        self.topology = unplugged(self.machine, str(self.some_cpus(4)))
+        self.refit(self.ledger.tenants.values())
+
+    def reconfigure(self):
+        self.fields = self.draw_settings()
+        self.refit(self.ledger.tenants.values())
+
+    def resize(self):
+        tenants = list(self.ledger.tenants.values())
+        if tenants:
+            subject = tenants[0].pod
+            app = replace(subject.containers[-1], resources=container(self.draw_size()).resources)
+            tenants[0] = replace(tenants[0], pod=replace(subject, containers=(*subject.containers[:-1], app)))
+        self.refit(tenants)
+
+    def restart_from_nonsense(self):
+        tenants = list(self.ledger.tenants.values())
+        self.dice.shuffle(tenants)
+        self.refit(
+            [replace(tenant, grants={"c0": self.some_cpus(6), "gone": cpus("1")}) for tenant in tenants]
+        )
+
+    def refit(self, tenants):
+        result = refitted(pools(self.topology, **self.fields), tenants)
+        assert all(move.cause for move in result.moves)
+        self.ledger = result.ledger
+
+    def assert_wishes_are_met(self):
+        topology = self.ledger.pools.topology
+        for tenant in self.ledger.tenants.values():
+            for member in tenant.pod.containers:
+                wish, own = wish_of(self.ledger.pools, tenant.pod, member), tenant.grants.get(member.name)
+                if not wish.count or member.name in tenant.finished | tenant.shortfalls.keys():
+                    continue
+                assert len(own) == wish.count
+                assert wish.isolated or own.isdisjoint(topology.isolated)
+                if wish.whole_cores:
+                    assert all(core <= own or core.isdisjoint(own) for core in topology.cores)
+                if wish.numa is NumaPolicy.SINGLE_NUMA_NODE:
+                    assert any(own <= node for node in topology.numa.values())
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_the_guarantees_hold_through_any_history(seed):
+    history = History(seed)
+    events = [history.add] * 6 + [history.remove] * 2
+    events += [history.finish_inits, history.hotplug, history.reconfigure, history.resize]
+    for event in history.dice.choices([*events, history.restart_from_nonsense], k=30):
+        event()
+        assert_guarantees(history.ledger)
+        history.assert_wishes_are_met()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_placement_that_is_still_valid_never_moves(seed):
+    history = History(seed)
+    history.fields["min_shared_cpus"] = 1
+    history.refit([])
+    for _ in range(8):
+        history.add()
+    ledger = history.ledger
+    # Whole cores go, so that no surviving core changes shape, and the pool keeps a CPU.
+    cores = [core for core in history.machine.cores if ledger.shared.lowest not in core]
+    gone = CpuSet.union(history.dice.sample(cores, 2))
+    history.fields |= {"reserved": str(ledger.pools.reserved), "allowed_cpus": history.machine.online - gone}
+    smaller = pools(history.machine, **history.fields)
+    forbidden = gone | smaller.reserved
+    if smaller.shareable - ledger.exclusive:
+        for move in refitted(smaller, ledger.tenants.values()).moves:
+            assert move.before & forbidden or move.container in ledger.tenants[move.pod.uid].shortfalls
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_largest_request_is_the_largest_that_fits(seed):
+    history = History(seed)
+    for _ in range(4):
+        history.add()
+    sizes = range(1, len(history.machine.online) + 1)
+    fitting = [
+        size for size in sizes if not isinstance(place(history.ledger, guaranteed("x", size)), Refusal)
+    ]
+    assert largest_request(history.ledger) == max(fitting, default=0)

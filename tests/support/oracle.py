@@ -1,0 +1,57 @@
+"""Replaying recordings of the real kubelet through the core."""
+
+import json
+from dataclasses import replace
+
+from cpuwarden.core.admission import admit
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.ledger import Ledger
+from cpuwarden.core.pools import derive_pools
+from cpuwarden.core.refusal import Refusal
+from cpuwarden.formats.cpu_table import CpuRow, Part, assemble
+from cpuwarden.formats.manifests import pod_from_object
+from cpuwarden.formats.settings import settings_from_fields
+
+
+def load_case(path):
+    return json.loads(path.read_text())
+
+
+def topology_of(machine):
+    rows = [
+        CpuRow(
+            cpu["cpu"],
+            cpu["core"],
+            Part(cpu["socket"], cpu["socket"]),
+            cpu["numa"],
+            Part(cpu["l3"], cpu["l3"]),
+        )
+        for cpu in machine["cpus"]
+    ]
+    distances = {node: dict(enumerate(row)) for node, row in enumerate(machine["numa_distances"])}
+    topology = assemble(rows, offline=CpuSet.of(machine["offline"]), nodes=distances)
+    return replace(topology, distances=distances, memory_bytes=64 * 2**30)
+
+
+def pools_of(case, *, like_kubelet):
+    # The recording kubelet ran with no eviction threshold.
+    fields = {"evictionHard": {"memory.available": "0%"}, **case["config"]}
+    settings = settings_from_fields(fields).settings
+    return derive_pools(topology_of(case["machine"]), settings, like_kubelet=like_kubelet)
+
+
+def replay(case, pools):
+    """Yield each step, what `admit` answered (None for a removal) and the ledger after it."""
+    ledger = Ledger(pools)
+    uids = {}
+    for step in case["steps"]:
+        outcome = None
+        if "remove" in step:
+            ledger = ledger.without(uids[step["remove"]])
+        else:
+            pod = pod_from_object(step["add"], "recording", static=step.get("static", False))
+            uids[pod.name] = step["uid"]
+            outcome = admit(ledger, replace(pod, uid=step["uid"]))
+            if not isinstance(outcome, Refusal):
+                ledger = outcome.ledger
+        yield step, outcome, ledger
