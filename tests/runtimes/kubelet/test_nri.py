@@ -134,6 +134,20 @@ async def test_r07_a_finished_init_containers_spare_cpus_go_back(from_api):
         assert (node.cpus(app), node.pool) == ("1-2", "0,3-7")
 
 
+@synchronous
+async def test_r08_a_crashed_sidecar_that_passed_for_an_init_container_is_put_right_when_it_restarts():
+    async with agent_node() as node:
+        pod = await node.runtime.run_pod("p", cpu=3)
+        crashed = await node.runtime.run(pod, "sidecar", 1)
+        await node.runtime.exit(await node.runtime.run(pod, "setup", 1))
+        await node.runtime.exit(crashed, 1)
+        app = await node.runtime.run(pod, cpu=2)
+        sidecar = await node.runtime.run(pod, "sidecar", 1)
+        assert [container.role for container in node.described(pod).containers] == ["app", "init", "app"]
+        held = [builders.cpus(node.cpus(container)) for container in (sidecar, app)]
+        assert (len(held[0]), len(held[0] | held[1]), len(builders.cpus(node.pool))) == (1, 3, 5)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 @synchronous
 async def test_r49_r54_a_resize_keeps_the_cpus_held_the_quota_lifted_and_the_file_current(version):

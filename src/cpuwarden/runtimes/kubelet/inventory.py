@@ -53,6 +53,9 @@ class TrackedPod(PodFacts):
             growth = millicpu_for(record.values.shares) - millicpu_for(earlier.values.shares)
             total = millicpu_for(self.sandbox.total_shares) + growth
             self.sandbox = replace(self.sandbox, total_shares=shares_for(total))
+        if earlier and earlier.id != record.id and earlier.sandbox_id == record.sandbox_id:
+            # An init container that has finished is never run again in the same sandbox.
+            self.finished_inits.discard(record.name)
         self.containers[record.name] = record
         self.absent.discard(record.name)
 
