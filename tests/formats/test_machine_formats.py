@@ -67,7 +67,8 @@ def test_a_bad_shape_names_its_fault(shape, cause):
         f"root@node:~# lscpu -p\n{PARSABLE}root@node:~# ",
         f"$ lscpu -e\n```\n{EXTENDED.lower()}\n```\n",
         PARSABLE.replace(",", " , ").replace("\n", " \n\n"),
-        "# CPU,Core,Socket,Node,L1d:L1i:L2:L3\n0,0,0,0,0:0:0:0\n1,0,1,1,1:1:1:1\n2,0,0,0,0:0:0:0\n3,0,1,1,1:1:1:1",
+        "# CPU,Core,Socket,Node,L2:L3\n0,0,0,0,0:0\n1,0,1,1,1:1\n2,0,0,0,0:0\n3,0,1,1,1:1",
+        "\x1b[1m" + EXTENDED.replace("\n", "\x1b[0m\n"),
     ],
 )
 def test_lscpu_tables_give_the_same_machine_however_they_were_saved(text):
@@ -95,6 +96,7 @@ def test_r27_a_table_in_the_middle_of_a_bug_report_is_found():
         (PARSABLE + "4,2", "line 9: the row of CPU 4 is cut short"),
         (PARSABLE + "3,1,1,1,,1,1,1,1", "line 9: CPU 3 is listed twice"),
         (PARSABLE + "...\n7,1,1,1,,1,1,1,1", "line 9: this is not a row"),
+        (PARSABLE.replace("\n0,", "\n#N/A,"), "line 5: this is not a row"),
         (PARSABLE + "4,x,1,1,,1,1,1,1", "CORE is 'x'"),
         (PARSABLE + "99999,9,1,1,,1,1,1,1", "between 0 and"),
         ("CPU NODE\n0 0\n", "CORE column is missing"),

@@ -12,6 +12,7 @@ from cpuwarden.formats.cpu_table import CpuRow, Part, assemble
 SAVE_AGAIN = "save the output of `lscpu -e --all` or `lscpu -p` unchanged"
 
 _NUMBER = re.compile(r"[0-9]{1,9}")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _CACHE_NAME = re.compile(r"L[0-9][DI]?")
 _PLAIN_COLUMNS = frozenset(
     {"CPU", "CORE", "SOCKET", "CLUSTER", "NODE", "BOOK", "DRAWER", "CACHE", "POLARIZATION", "ADDRESS"}
@@ -42,11 +43,11 @@ class _Header:
 
 
 def looks_like_lscpu(text: str) -> bool:
-    return _find_header(text.splitlines()) is not None
+    return _find_header(_lines(text)) is not None
 
 
 def parse_lscpu(text: str) -> Topology:
-    lines = text.splitlines()
+    lines = _lines(text)
     header = _find_header(lines)
     if header is None:
         raise InputError("no line names lscpu's columns", remedy=SAVE_AGAIN)
@@ -65,6 +66,10 @@ def parse_lscpu(text: str) -> Topology:
     return assemble([row for row in rows.values() if row is not None], offline=offline)
 
 
+def _lines(text: str) -> list[str]:
+    return _COLOUR_CODE.sub("", text).splitlines()
+
+
 def _find_header(lines: Sequence[str]) -> _Header | None:
     for line_number, line in enumerate(lines, start=1):
         names = line.strip().lstrip("#").upper()
@@ -81,7 +86,7 @@ def _table_lines(lines: Sequence[str], header: _Header) -> Iterator[tuple[int, l
     """The rows below the header. Text after the last row is ignored; text between rows is a damaged row."""
     stray = None
     for line_number, line in enumerate(lines[header.line_number :], start=header.line_number + 1):
-        if not line.strip(", \t") or line.lstrip().startswith("#"):
+        if not line.strip(", \t"):
             continue
         fields = [field.strip() for field in line.split(header.separator)]
         if not any(map(_NUMBER.fullmatch, fields[: header.columns.index("CPU") + 1])):

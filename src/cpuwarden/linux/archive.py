@@ -52,6 +52,9 @@ class MemoryTree:
         resolved = self._resolve(path)
         return resolved in self._files or resolved in self._entries
 
+    def forbidden(self, path: str) -> bool:
+        return False
+
     def _enter(self, path: str) -> None:
         while path.strip("/"):
             path, name = posixpath.split(path)

@@ -25,6 +25,9 @@ class FileTree(Protocol):
 
     def exists(self, path: str) -> bool: ...
 
+    def forbidden(self, path: str) -> bool:
+        """Whether this user may not read the path, or may not even learn if it is there."""
+
 
 def file_text(data: bytes) -> str:
     # Some collectors pad sysfs files with NUL bytes.
@@ -56,6 +59,13 @@ class FolderTree:
 
     def exists(self, path: str) -> bool:
         return os.path.exists(self._locate(path))
+
+    def forbidden(self, path: str) -> bool:
+        try:
+            os.stat(self._locate(path))
+        except (OSError, ValueError) as error:
+            return isinstance(error, PermissionError)
+        return not os.access(self._locate(path), os.R_OK, effective_ids=True)
 
     def _locate(self, path: str) -> str:
         # Paths can come from the tree's own files; normalising keeps `..` beneath the root.

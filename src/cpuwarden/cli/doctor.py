@@ -1,0 +1,71 @@
+"""`cpuwarden doctor`: names the cause of a node's CPU trouble, and changes nothing."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from cpuwarden.cli.options import config_option
+from cpuwarden.cli.output import print_json, print_warnings
+from cpuwarden.cli.topology import machine_option
+from cpuwarden.core.errors import InputError
+from cpuwarden.doctor.checks import examine
+from cpuwarden.doctor.findings import Report
+from cpuwarden.doctor.gather import gather
+from cpuwarden.doctor.logs import explain_log, with_log_findings
+from cpuwarden.doctor.snapshot import Snapshot
+from cpuwarden.linux.machine import load_machine
+
+EXIT_ERROR_FOUND = 1
+
+found_state_dir_option = click.option(
+    "--state-dir",
+    metavar="D",
+    type=click.Path(readable=False, file_okay=False, resolve_path=True),
+    help="cpuwarden's state folder.  [default: that of the running cpuwarden, else /var/lib/cpuwarden]",
+)
+
+
+@click.command()
+@machine_option
+@config_option
+@found_state_dir_option
+@click.option(
+    "--log",
+    metavar="FILE",
+    type=click.Path(readable=False, allow_dash=True),
+    help="Explain a kubelet or runtime log; - is standard input. Given alone, only the log is read.",
+)
+@click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True)
+def doctor(
+    machine_spec: str | None, config: tuple[Path, ...], state_dir: str | None, log: str | None, output: str
+) -> None:
+    """Find CPU and cgroup faults on any node, with or without cpuwarden.
+
+    Exits with 1 if a finding is an error.
+    """
+    only_log = log is not None and machine_spec is None and not config and state_dir is None
+    report = Report([]) if only_log else _examine_node(machine_spec, config, state_dir)
+    if log is not None:
+        report = with_log_findings(report, explain_log(log))
+    if output == "json":
+        print_json(asdict(report))
+    else:
+        from cpuwarden.cli.views.doctor_text import print_report
+
+        print_report(report)
+    if report.has_error:
+        sys.exit(EXIT_ERROR_FOUND)
+
+
+def _examine_node(machine_spec: str | None, config: tuple[Path, ...], state_dir: str | None) -> Report:
+    machine = load_machine(machine_spec)
+    print_warnings(machine.warnings)
+    try:
+        facts = gather(machine, config, state_dir)
+        for path in facts.kubelet.config.missing if facts.kubelet else ():
+            print_warnings([f"the kubelet's flags name {path}, which is not here; give a copy with --config"])
+        return examine(Snapshot(machine, facts))
+    except InputError as error:
+        raise error.located(machine_spec or "this host") from error

@@ -1,0 +1,114 @@
+"""`doctor --log`."""
+
+import gzip
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from cpuwarden.cli.main import cpuwarden
+from cpuwarden.doctor.log_signs import SIGNS
+from cpuwarden.doctor.logs import MAX_LINE_LENGTH, explain_lines
+from tests.support.mutations import damaged
+from tests.support.nodes import doctor, narrow_root_node
+from tests.support.shared import shared_path
+
+BUSY = 'failed to write \\"0-1,4-7\\": write /sys/fs/cgroup/cpuset/a/cpuset.cpus: device or resource busy'
+DENIED = 'failed to write \\"0-7\\": write /sys/fs/cgroup/cpuset/a/cpuset.cpus: permission denied'
+WORDINGS = [
+    ("child-cgroup-blocks-update", BUSY),
+    ("child-cgroup-blocks-update", "writing file `cpuset.cpus`: Device or resource busy"),
+    ("root-cpuset-ignored", DENIED),
+    ("system-cgroup", '"Failed to ensure state" containerName="/system" err="no such file"'),
+    ("reserved-cgroup", 'failed to enforce Kube Reserved Cgroup Limits on "/kube"'),
+    (
+        "no-allocatable-cpu",
+        'invalid Node Allocatable configuration. Resource \\"cpu\\" has a reservation of 9',
+    ),
+    ("stale-checkpoint", 'configured policy "none" differs from state checkpoint policy "static"'),
+    ("stale-checkpoint", "Static policy invalid state, please drain node and remove policy state file"),
+    ("empty-shared-pool", '"Static policy invalid state" err="default cpuset cannot be empty"'),
+    ("stale-checkpoint", 'current set of available CPUs "0-6" doesn\'t match with CPUs in state "0-7"'),
+    ("stale-checkpoint", 'not all reserved cpus: "0,2" are present in defaultCpuSet: "0-1,4-7"'),
+    (
+        "stale-checkpoint",
+        "could not restore state from checkpoint: corrupt, delete the CPU manager checkpoint",
+    ),
+    (
+        "driver-mismatch",
+        'kubelet cgroup driver: "systemd" is different from docker cgroup driver: "cgroupfs"',
+    ),
+    ("driver-mismatch", 'expected cgroupsPath to be of format \\"slice:prefix:name\\" for systemd cgroups'),
+    ("driver-mismatch", 'cgroup [\\"kubepods\\"] has some missing controllers: cpuset'),
+    ("settings-refused", "the static policy requires systemreserved.cpu + kubereserved.cpu to be greater"),
+    ("unknown-setting", 'strict decoding error: unknown field \\"reservedCpus\\"'),
+    ("pod-refused", "SMT Alignment Error: requested 3 cpus not multiple cpus per core = 2"),
+]
+UNRELATED = [
+    "write /sys/fs/cgroup/devices/kubepods/a/devices.allow: invalid argument",
+    "unlinkat /sys/fs/cgroup/cpuset/kubepods/a: device or resource busy",
+    "open /sys/fs/cgroup/cpuset/cpuset.cpus: permission denied",
+    "no set of running pods found to reclaim resources: [(res: memory, q: 150), ]",
+    "could not restore state from checkpoint: corrupt, delete the memory manager checkpoint file",
+    '"Failed to ensure state" containerName="/system.slice/docker.service" err="failed to apply oom score"',
+    'strict decoding error: unknown field "clusterDns"',
+    '"Static policy initialized" defaultCPUSet="0-7"',
+]
+
+
+def ids(report):
+    return [finding["id"] for finding in report["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [
+        (0, "child-cgroup-blocks-update"),
+        (1, "system-cgroup"),
+        (3, "root-cpuset-ignored"),
+        (4, "no-allocatable-cpu"),
+    ],
+)
+def test_each_founding_report_leads_to_its_cause(number, cause):
+    (report,) = shared_path("seeds").glob(f"{number:03}_*")
+    assert ids(doctor("--log", report)) == [cause]
+
+
+@pytest.mark.parametrize(("cause", "line"), WORDINGS)
+def test_a_wording_is_known_as_plain_text_and_inside_json(cause, line):
+    assert ids(doctor("--log", "-", stdin=line)) == [cause]
+    assert ids(doctor("--log", "-", stdin=json.dumps({"MESSAGE": line}))) == [cause]
+
+
+def test_every_sign_has_a_wording_here():
+    assert {sign.cause for sign in SIGNS} <= {cause for cause, _ in WORDINGS}
+
+
+def test_unrelated_errors_give_nothing_and_the_node_is_not_read():
+    assert doctor("--log", "-", stdin="\n".join(UNRELATED)) == {"findings": [], "skipped": []}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_repeated_error_is_one_finding_with_its_count(encoding):
+    log = "\r\n".join(["x" * 3 * MAX_LINE_LENGTH, *[BUSY] * 500])
+    (finding,) = doctor("--log", "-", stdin=log.encode(encoding))["findings"]
+    assert finding["evidence"][0].startswith('log line 2: failed to write "0-1,4-7"')
+    assert finding["evidence"][1] == "500 lines show this; the last is line 501"
+
+
+def test_beside_a_node_the_log_adds_evidence_to_the_nodes_finding(tmp_path):
+    report = doctor(
+        "--machine", narrow_root_node(1).save(tmp_path), "--log", "-", stdin=DENIED.encode() + b"\xff"
+    )
+    (finding,) = (finding for finding in report["findings"] if finding["id"] == "root-cpuset-ignored")
+    assert "permission denied" in finding["evidence"][-1] and "0-5,20-21" in finding["remedy"]
+
+
+def test_a_compressed_log_is_refused_rather_than_found_clean():
+    result = CliRunner().invoke(cpuwarden, ["doctor", "--log", "-"], input=gzip.compress(BUSY.encode()))
+    assert result.exit_code == 2 and "zcat" in result.stderr
+
+
+def test_damaged_lines_still_give_one_finding_for_each_cause():
+    lines = [copy for _, line in WORDINGS for copy in damaged(line, 100)]
+    assert sorted(finding.id for finding in explain_lines(lines)) == sorted({cause for cause, _ in WORDINGS})
