@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -19,6 +20,8 @@ from lab.session import Session
 
 LOGS = CACHE / "logs"
 RUNS_KEPT = 100
+# Short boots share one turn on a core, so that each need not queue behind other runs' long ones.
+TURN_S = 100
 
 
 def new_log_folder() -> Path:
@@ -42,14 +45,17 @@ def run_boots(
         command = qemu.command(boot.guest, kernel_for(boot.guest.cgroup), disks, out)
         waiting.put((boot.name, Session(boot, command, out, stop_early=stop_early)))
 
+    def take_turn(core: int) -> None:
+        turn_ends = time.monotonic() + TURN_S
+        with suppress(Empty):
+            while time.monotonic() < turn_ends:
+                name, session = waiting.get_nowait()
+                results[name] = session.run(core)
+
     def work_on(core: int) -> None:
         while not waiting.empty():
             with cores.holding(core):
-                try:
-                    name, session = waiting.get_nowait()
-                except Empty:
-                    return
-                results[name] = session.run(core)
+                take_turn(core)
 
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(work_on, cores.choose_cores(jobs)))
