@@ -127,7 +127,7 @@ class Book:
             for uid, tenant in tenants.items()
             if new_pools or uid in updated or tenant.grants or tenant.shortfalls
         ]
-        fitted = refit(pools, concerned)
+        fitted = refit(pools, concerned, earlier=self.ledger.pools.topology)
         settled = {**tenants, **fitted.ledger.tenants}
         if new_pools or settled != before:
             self.ledger = Ledger(pools, settled)
