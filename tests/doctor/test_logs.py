@@ -19,6 +19,7 @@ WORDINGS = [
     ("child-cgroup-blocks-update", BUSY),
     ("child-cgroup-blocks-update", "writing file `cpuset.cpus`: Device or resource busy"),
     ("root-cpuset-ignored", DENIED),
+    ("root-cpuset-ignored", "write cpuset.cpus:\N{NO-BREAK SPACE}permission denied"),
     ("system-cgroup", '"Failed to ensure state" containerName="/system" err="no such file"'),
     ("reserved-cgroup", 'failed to enforce Kube Reserved Cgroup Limits on "/kube"'),
     (
@@ -77,7 +78,7 @@ def test_each_founding_report_leads_to_its_cause(number, cause):
 @pytest.mark.parametrize(("cause", "line"), WORDINGS)
 def test_a_wording_is_known_as_plain_text_and_inside_json(cause, line):
     assert ids(doctor("--log", "-", stdin=line)) == [cause]
-    assert ids(doctor("--log", "-", stdin=json.dumps({"MESSAGE": line}))) == [cause]
+    assert ids(doctor("--log", "-", stdin=json.dumps({"MESSAGE": line}, ensure_ascii=False))) == [cause]
 
 
 def test_every_sign_has_a_wording_here():

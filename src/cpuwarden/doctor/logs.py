@@ -92,6 +92,7 @@ def _lines(stream: BinaryIO) -> Iterator[str]:
 
 
 def _explain(line: str, fields_seen: dict[str, Finding | None]) -> Finding | None:
+    line = line.replace("\N{NO-BREAK SPACE}", " ")  # as copied from a web page
     lowered = line.lower()
     if not any(keyword in lowered for keyword in KEYWORDS) or OTHER_SUBJECTS.search(lowered):
         return None

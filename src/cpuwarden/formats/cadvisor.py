@@ -7,10 +7,10 @@ from typing import Annotated
 
 import msgspec
 
-from cpuwarden.core.cpuset import MAX_CPU_ID, CpuSet
+from cpuwarden.core.cpuset import MAX_CPU_ID
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.topology import Topology
-from cpuwarden.formats.cpu_table import MAX_NODE_ID, CpuRow, Part, assemble
+from cpuwarden.formats.cpu_table import MAX_NODE_ID, CpuRow, Part, assemble, id_of_each
 
 _SAVE_AGAIN = "save cAdvisor's /api/v2.0/machine whole, or the output of `lscpu -e --all`"
 
@@ -77,7 +77,7 @@ def render_machine(topology: Topology) -> dict[str, object]:
         num_physical_cores=len(topology.cores),
         num_sockets=len(topology.sockets),
         memory_capacity=topology.memory_bytes or 0,
-        topology=[_render_node(topology, node) for node in topology.numa],
+        topology=list(_render_nodes(topology)),
     )
     document: dict[str, object] = msgspec.to_builtins(machine)
     return document
@@ -104,33 +104,26 @@ def _distances(nodes: Sequence[_Node]) -> dict[int, dict[int, int]]:
     return {node.node_id: dict(zip(ids, node.distances or (), strict=True)) for node in nodes}
 
 
-def _render_node(topology: Topology, node: int) -> _Node:
-    cpus = topology.numa[node]
-    # cAdvisor lists a cache under the node when it covers just that node, and otherwise under each core.
-    node_wide = cpus in topology.l3
-    cores = [
-        _Core(
-            core_id=core.lowest,
-            thread_ids=list(core),
-            uncore_caches=None if node_wide else _render_l3(topology, core),
-            socket_id=_id_of(core, topology.sockets, topology.socket_ids),
+def _render_nodes(topology: Topology) -> Iterator[_Node]:
+    socket_of = id_of_each(topology.sockets, topology.socket_ids)
+    l3_of = id_of_each(topology.l3, topology.l3_ids)
+    core_at = {core.lowest: core for core in topology.cores}
+
+    def l3_at(cpu: int) -> list[_Cache] | None:
+        return [_Cache(id=l3_of[cpu], level=3)] if cpu in l3_of else None
+
+    for node, cpus in topology.numa.items():
+        # cAdvisor lists a cache under the node when it covers just that node, and otherwise under each core.
+        node_wide = cpus in topology.l3
+        cores = [
+            _Core(cpu, list(core_at[cpu]), None if node_wide else l3_at(cpu), socket_of[cpu])
+            for cpu in cpus
+            if cpu in core_at
+        ]
+        yield _Node(
+            node_id=node,
+            memory=topology.numa_memory_bytes.get(node, 0),
+            cores=cores or None,
+            caches=l3_at(cpus.lowest) if node_wide else None,
+            distances=list(topology.distances.get(node, {}).values()) or None,
         )
-        for core in topology.cores
-        if core.lowest in cpus
-    ]
-    return _Node(
-        node_id=node,
-        memory=topology.numa_memory_bytes.get(node, 0),
-        cores=cores or None,
-        caches=_render_l3(topology, cpus) if node_wide else None,
-        distances=list(topology.distances.get(node, {}).values()) or None,
-    )
-
-
-def _render_l3(topology: Topology, cpus: CpuSet) -> list[_Cache] | None:
-    return [_Cache(id=_id_of(cpus, topology.l3, topology.l3_ids), level=3)] if topology.l3 else None
-
-
-def _id_of(cpus: CpuSet, groups: Sequence[CpuSet], ids: Sequence[int]) -> int:
-    position = next(position for position, group in enumerate(groups) if cpus.lowest in group)
-    return ids[position] if ids else position

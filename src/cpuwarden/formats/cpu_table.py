@@ -59,6 +59,15 @@ def assemble(rows: Sequence[CpuRow], *, offline: CpuSet = NO_CPUS, nodes: Iterab
     )
 
 
+def id_of_each(groups: Sequence[CpuSet], ids: Sequence[int] = ()) -> dict[int, int]:
+    """The way back: each CPU's group, by the kernel's id where that is known and else by position."""
+    return {
+        cpu: group_id
+        for group_id, cpus in zip(ids or range(len(groups)), groups, strict=True)
+        for cpu in cpus
+    }
+
+
 def _group(members: Iterable[tuple[int, Hashable]]) -> dict[Hashable, CpuSet]:
     """The CPUs of each key, ordered by lowest CPU."""
     masks: dict[Hashable, int] = defaultdict(int)

@@ -2,13 +2,14 @@
 
 import string
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from cpuwarden.cli.output import printable
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.topology import Topology
+from cpuwarden.formats.cpu_table import id_of_each
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,9 @@ def use_of_each(uses: Sequence[Use]) -> dict[int, Use]:
 
 def blocks(topology: Topology) -> list[Block]:
     """Ordered by socket, then node, then lowest CPU."""
-    socket_of = _id_of_each(
-        zip(topology.socket_ids or range(len(topology.sockets)), topology.sockets, strict=True)
-    )
-    l3_of = _id_of_each(zip(topology.l3_ids or range(len(topology.l3)), topology.l3, strict=True))
-    node_of = _id_of_each(topology.numa.items())
+    socket_of = id_of_each(topology.sockets, topology.socket_ids)
+    l3_of = id_of_each(topology.l3, topology.l3_ids)
+    node_of = id_of_each(list(topology.numa.values()), list(topology.numa))
     grouped: dict[tuple[int, int, int | None], list[CpuSet]] = defaultdict(list)
     for core in topology.cores:
         grouped[socket_of[core.lowest], node_of[core.lowest], l3_of.get(core.lowest)].append(core)
@@ -119,10 +118,6 @@ def even_rows(count: int, most_per_row: int) -> int:
     """How many to put in a row so that the last row is not nearly empty."""
     rows = -(-count // max(most_per_row, 1))
     return -(-count // max(rows, 1)) or 1
-
-
-def _id_of_each(groups: Iterable[tuple[int, CpuSet]]) -> dict[int, int]:
-    return {cpu: group_id for group_id, cpus in groups for cpu in cpus}
 
 
 def _letters(position: int) -> str:
