@@ -7,7 +7,7 @@ from cpuwarden.core.pods import Container, Qos, Resources, Role
 from cpuwarden.core.refusal import Reason
 from cpuwarden.core.settings import CpuPolicy, PolicyOption
 from cpuwarden.core.wishes import why_shared
-from tests.core.steps import assert_clean_restart, held, refused, running
+from tests.core.steps import assert_clean_restart, held, refused, running, tenant
 from tests.support.builders import (
     CRITICAL,
     F8,
@@ -172,8 +172,7 @@ def test_a_pod_can_become_known_one_container_at_a_time():
 
 def test_an_init_container_that_runs_again_may_use_the_apps_cpus_but_not_the_sidecars():
     whole = pod("a", container(1, "side", Role.SIDECAR), init(6), container(4))
-    ledger = running(empty_ledger(), whole).finish_init("a", "init")
-    ledger = place(ledger.rerun_init("a", "init"), whole)
+    ledger = place(empty_ledger().with_tenant(tenant(whole, side="1", app="2-5")), whole)
     assert [held(ledger, "a", name) for name in ("side", "init", "app")] == ["1", "2-7", "2-5"]
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from cpuwarden.core import capacity, shortages
 from cpuwarden.core.annotations import idle_annotations
 from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.holdings import Holdings
 from cpuwarden.core.ledger import Ledger, Tenant
-from cpuwarden.core.placement import PodPlacer
+from cpuwarden.core.placement import choose
 from cpuwarden.core.pods import Pod, Role
 from cpuwarden.core.refusal import Reason, Refusal
 from cpuwarden.core.settings import PolicyOption
@@ -108,23 +109,25 @@ def _in_the_kubelets_words(ledger: Ledger, pod: Pod, refusal: Refusal) -> Refusa
 
 def _grant(ledger: Ledger, tenant: Tenant, *, guard_pool: bool = True) -> Tenant | Refusal:
     pools, pod = ledger.pools, tenant.pod
-    placer = PodPlacer(pools, tenant, others=ledger.exclusive.mask & ~tenant.held.mask, guard_pool=guard_pool)
-    placer.masks = {name: cpus.mask for name, cpus in tenant.grants.items()}
+    holdings = Holdings(
+        pools, tenant, others=ledger.exclusive.mask & ~tenant.held.mask, guard_pool=guard_pool
+    )
+    holdings.masks = {name: cpus.mask for name, cpus in tenant.grants.items()}
     shortfalls = dict(tenant.shortfalls)
-    for container in placer.containers:
-        name, wish = container.name, placer.wishes[container.name]
+    for container in holdings.containers:
+        name, wish = container.name, holdings.wishes[container.name]
         if name in tenant.grants or name in tenant.lost:
             continue
-        outcome = wish.fault or (placer.choose(container) if wish.count else 0)
+        outcome = wish.fault or (choose(holdings, container) if wish.count else 0)
         if not isinstance(outcome, Refusal):
-            placer.masks[name] = outcome
+            holdings.masks[name] = outcome
             shortfalls.pop(name, None)
         elif name in shortfalls or wish.shared_when_full or (pod.critical and not pools.like_kubelet):
             # One that already has a shortfall was found running, and a restart must not end it.
             shortfalls[name] = outcome
         else:
             return outcome
-    return Tenant(pod, placer.grants, tenant.finished, shortfalls, tenant.lost)
+    return Tenant(pod, holdings.grants, tenant.finished, shortfalls, tenant.lost)
 
 
 def _grant_to_critical(ledger: Ledger, pod: Pod) -> Tenant:

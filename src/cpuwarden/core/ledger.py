@@ -1,7 +1,7 @@
 """Who holds which CPUs. A ledger is a value: every change makes a new one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
@@ -118,11 +118,6 @@ class Ledger:
                 lost=_except(name, tenant.lost),
             )
         )
-
-    def rerun_init(self, uid: str, name: str) -> "Ledger":
-        """An init container is to run again, as in a new sandbox. `place` then finds it CPUs."""
-        tenant = self.tenants.get(uid)
-        return self.with_tenant(replace(tenant, finished=tenant.finished - {name})) if tenant else self
 
     def _changed(self, tenants: Mapping[str, Tenant], old: Tenant | None, new: Tenant | None) -> "Ledger":
         exclusive, requested = self.exclusive, self.requested

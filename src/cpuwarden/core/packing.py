@@ -7,7 +7,7 @@ starts where least is free, which keeps large pieces whole for later.
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
-from cpuwarden.core.layout import Layout, fullest_first, single_cpus, touching, union
+from cpuwarden.core.layout import Layout, fullest_first, single_cpus, union
 
 Strategy = Callable[[Layout, int, int], int]
 
@@ -121,7 +121,7 @@ def _first_cores(layout: Layout, free: int, needed: int) -> int:
     if free.bit_count() < needed:
         return 0
     cores = islice((core for core in layout.cores if core & free), -(-needed // layout.threads))
-    cpus = touching(cores, free) & free
+    cpus = union(cores) & free
     if needed % 2 and cpus.bit_count() > needed:
         cpus ^= 1 << cpus.bit_length() - 1
     return cpus

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 from cpuwarden.core import shortages
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
+from cpuwarden.core.holdings import Holdings
 from cpuwarden.core.layout import single_cpus, touching, union
 from cpuwarden.core.ledger import Ledger, Tenant
-from cpuwarden.core.placement import PodPlacer
+from cpuwarden.core.placement import choose, shrink
 from cpuwarden.core.pods import Container, Pod
 from cpuwarden.core.pools import Pools
 from cpuwarden.core.refusal import Reason, Refusal
@@ -77,41 +78,41 @@ class _Fitting:
         self.earlier = earlier
         self.pools = pools
         self.tenant = tenant
-        self.placer = PodPlacer(pools, tenant, others=0)
+        self.holdings = Holdings(pools, tenant, others=0)
         self.causes: dict[str, str] = {}
         self.shortfalls: dict[str, Refusal] = {}
         self.lost: dict[str, int] = {}
 
     @property
     def held(self) -> int:
-        return self.placer.held
+        return self.holdings.held
 
     def keep(self, others: int) -> int:
-        placer = self.placer
-        placer.beside(others)
-        for container in placer.containers:
-            name, wish = container.name, placer.wishes[container.name]
+        holdings = self.holdings
+        holdings.beside(others)
+        for container in holdings.containers:
+            name, wish = container.name, holdings.wishes[container.name]
             before = self.tenant.grants.get(name, NO_CPUS).mask
             if not wish.count:
                 if before:
                     self.causes[name] = why_shared(self.pools, self.tenant.pod, container)
                 continue
-            kept = before & placer.open_to(container)
+            kept = before & holdings.open_to(container)
             if not wish.isolated:
                 kept &= ~self.pools.isolated.mask
             if kept != before:
                 self.causes[name] = _why_lost(self.pools, CpuSet(before & ~kept))
             if kept.bit_count() > wish.count:
                 self.causes.setdefault(name, f"it now asks for {shortages.cpus(wish.count)}")
-                kept = placer.shrink(container, kept)
-            placer.masks[name] = kept
+                kept = shrink(holdings, container, kept)
+            holdings.masks[name] = kept
             if not wish.may_move:
                 self.lost[name] = (self.tenant.lost.get(name, NO_CPUS).mask | before) & ~kept
         return self.held
 
     def give_back(self, count: int) -> int:
         """Return up to `count` CPUs to the shared pool, highest first."""
-        masks = self.placer.masks
+        masks = self.holdings.masks
         returned = union(list(single_cpus(self.held & self.pools.shareable.mask))[-count:])
         for name, mask in masks.items():
             if mask & returned:
@@ -123,34 +124,34 @@ class _Fitting:
 
     def mend(self, others: int) -> bool:
         """Make each container whole, or record why not. Returns whether any CPUs changed hands."""
-        placer = self.placer
-        placer.beside(others)
-        before = dict(placer.masks)
+        holdings = self.holdings
+        holdings.beside(others)
+        before = dict(holdings.masks)
         self.shortfalls = {}
-        for container in placer.containers:
-            name, wish = container.name, placer.wishes[container.name]
+        for container in holdings.containers:
+            name, wish = container.name, holdings.wishes[container.name]
             outcome = self._mended(container) if wish.count else 0
             if isinstance(outcome, Refusal):
                 self.shortfalls[name] = outcome
             elif outcome:
-                placer.masks[name] = outcome
+                holdings.masks[name] = outcome
             if wish.fault:
                 self.shortfalls[name] = wish.fault
-        return placer.masks != before
+        return holdings.masks != before
 
     def result(self) -> Tenant:
-        masks, wishes = self.placer.masks, self.placer.wishes
+        masks, wishes = self.holdings.masks, self.holdings.wishes
         lost = {
             name: CpuSet(cpus & ~masks[name])
             for name, cpus in self.lost.items()
             if cpus & ~masks[name] and masks[name].bit_count() < wishes[name].count
         }
-        return Tenant(self.tenant.pod, self.placer.grants, self.tenant.finished, self.shortfalls, lost)
+        return Tenant(self.tenant.pod, self.holdings.grants, self.tenant.finished, self.shortfalls, lost)
 
     def moves(self) -> Iterable[Move]:
-        for container in self.placer.containers:
-            name, wish = container.name, self.placer.wishes[container.name]
-            before, after = self.tenant.grants.get(name, NO_CPUS), CpuSet(self.placer.masks.get(name, 0))
+        for container in self.holdings.containers:
+            name, wish = container.name, self.holdings.wishes[container.name]
+            before, after = self.tenant.grants.get(name, NO_CPUS), CpuSet(self.holdings.masks.get(name, 0))
             if before != after:
                 waited = name in self.tenant.shortfalls or name in self.tenant.lost
                 usual = f"it asks for {shortages.cpus(wish.count)} and had {len(before) or 'none'} of its own"
@@ -158,12 +159,12 @@ class _Fitting:
                 yield Move(self.tenant.pod, name, before, after, cause)
 
     def _mended(self, container: Container) -> int | Refusal:
-        placer, name = self.placer, container.name
-        wish, kept = placer.wishes[name], placer.masks[name]
+        holdings, name = self.holdings, container.name
+        wish, kept = holdings.wishes[name], holdings.masks[name]
         if self.lost.get(name, 0) & ~kept and kept.bit_count() < wish.count:
             return self._regained(container)
         # The kubelet looks at a placement only when it makes it.
-        flaw = placer.flaw(container, kept) if kept and not self.pools.like_kubelet else None
+        flaw = holdings.flaw(container, kept) if kept and not self.pools.like_kubelet else None
         if kept.bit_count() == wish.count and not flaw:
             return kept
         before = self.tenant.grants.get(name, NO_CPUS)
@@ -171,27 +172,27 @@ class _Fitting:
             return wish.fault
         if before and not kept:
             home = touching((node.mask for node in self.earlier.numa.values()), before.mask)
-            if not isinstance(nearby := placer.choose(container, within=home), Refusal):
+            if not isinstance(nearby := choose(holdings, container, within=home), Refusal):
                 return nearby
         if flaw and not wish.may_move:
             problem = f"{flaw}, and cpuwarden/moves: never keeps it there"
             return Refusal(Reason.UNEXPECTED, problem, "recreate the pod", name, wish.count)
-        outcome = placer.choose(container, keep=kept)
-        if flaw and (isinstance(outcome, Refusal) or placer.flaw(container, outcome)):
+        outcome = choose(holdings, container, keep=kept)
+        if flaw and (isinstance(outcome, Refusal) or holdings.flaw(container, outcome)):
             return self._relocated(container, flaw)
         return outcome
 
     def _regained(self, container: Container) -> int | Refusal:
         """A container that may not move gets back the CPUs that it lost, and no others."""
-        placer, name = self.placer, container.name
-        count, kept = placer.wishes[name].count, placer.masks[name]
-        for cpu in single_cpus(self.lost[name] & placer.open_to(container) & ~kept):
-            if kept.bit_count() < count and placer.may_hold(container, kept | cpu):
-                kept = placer.masks[name] = kept | cpu
+        holdings, name = self.holdings, container.name
+        count, kept = holdings.wishes[name].count, holdings.masks[name]
+        for cpu in single_cpus(self.lost[name] & holdings.open_to(container) & ~kept):
+            if kept.bit_count() < count and holdings.may_hold(container, kept | cpu):
+                kept = holdings.masks[name] = kept | cpu
         if kept.bit_count() == count:
             return kept
         if not (away := CpuSet(self.lost[name] & ~kept)):
-            return placer.choose(container, keep=kept)
+            return choose(holdings, container, keep=kept)
         problem = (
             f"container {name} has lost {_named(away)}, and cpuwarden/moves: never forbids a replacement"
         )
@@ -200,14 +201,14 @@ class _Fitting:
 
     def _relocated(self, container: Container, flaw: str) -> int | Refusal:
         """Replace CPUs that no longer meet its wishes, keeping as many as will do."""
-        placer, layout, name = self.placer, self.pools.layout, container.name
-        wish, kept = placer.wishes[name], placer.masks[name]
+        holdings, layout, name = self.holdings, self.pools.layout, container.name
+        wish, kept = holdings.wishes[name], holdings.masks[name]
         parts = [layout.whole_cores(kept), *(kept & node for node in layout.nodes.values())]
         parts.append(kept & -kept)
         outcome: int | Refusal = 0
         for part in (*sorted(set(parts) - {0, kept}, key=lambda part: (-part.bit_count(), part)), 0):
-            outcome = placer.choose(container, keep=part)
-            if not isinstance(outcome, Refusal) and not placer.flaw(container, outcome):
+            outcome = choose(holdings, container, keep=part)
+            if not isinstance(outcome, Refusal) and not holdings.flaw(container, outcome):
                 self.causes.setdefault(name, flaw)
                 return outcome
         if isinstance(outcome, Refusal):
