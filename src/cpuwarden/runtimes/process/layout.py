@@ -124,7 +124,7 @@ def _is_delegated_to_us(mounts: Cgroups, systemd: Systemd) -> bool:
     is_unit = unit.endswith((".service", ".scope")) and posixpath.dirname(home) == _slice_of(home)
     if not is_unit or unit == OWN_SCOPE or not systemd.is_delegated(unit):
         return False
-    return mounts.version == 1 or processes_in(mounts.cpuset, home) == {os.getpid()}
+    return processes_in(mounts.hierarchies.get("name=systemd", mounts.cpuset), home) == {os.getpid()}
 
 
 def _start_own_scope(mounts: Cgroups, systemd: Systemd, homes: dict[str, str]) -> str:
