@@ -201,7 +201,6 @@ def test_a_cpu_that_goes_offline_or_will_return_at_a_reboot_makes_the_checkpoint
     ("shape", "offline", "policy", "uneven"),
     [
         ("cores=4,threads=2", "7", "static", "cores with 1 online thread(s): CPUs 3"),
-        ("sockets=2,cores=4", "7", "static", "sockets with 3 online thread(s): CPUs 4-6"),
         ("cores=4,threads=2", "4-7", "static", None),
         ("cores=4,threads=2", "7", "none", None),
     ],
@@ -211,6 +210,13 @@ def test_r23_uneven_cores_matter_to_the_static_policy(findings, shape, offline, 
     node.files = with_offline(node.files, offline)
     found = findings(node, "uneven-cores")
     assert uneven in only(found, "error") if uneven else not found
+
+
+def test_sockets_of_unequal_size_are_a_warning(findings):
+    node = Node("sockets=2,cores=4")
+    assert not findings(node)
+    node.files = with_offline(node.files, "7")
+    assert "sockets with 3 online thread(s): CPUs 4-6" in only(findings(node, "uneven-sockets"), "warning")
 
 
 @pytest.mark.parametrize("named", [True, False])

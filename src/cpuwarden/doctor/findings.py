@@ -15,6 +15,7 @@ class Cause(StrEnum):
     NO_ALLOCATABLE_CPU = "no-allocatable-cpu"
     STALE_CHECKPOINT = "stale-checkpoint"
     UNEVEN_CORES = "uneven-cores"
+    UNEVEN_SOCKETS = "uneven-sockets"
     GRANT_NOT_ENFORCED = "grant-not-enforced"
     EXCLUSIVE_CPU_SHARED = "exclusive-cpu-shared"
     PINNED_THROTTLED = "pinned-throttled"

@@ -18,6 +18,7 @@ CHECKS: Mapping[Cause, Callable[[Snapshot], Iterable[Finding]]] = {
     Cause.ROOT_CPUSET_IGNORED: root_cpuset.root_cpuset_ignored,
     Cause.NO_ALLOCATABLE_CPU: pools.no_allocatable_cpu,
     Cause.UNEVEN_CORES: pools.uneven_cores,
+    Cause.UNEVEN_SOCKETS: pools.uneven_sockets,
     Cause.EMPTY_SHARED_POOL: pools.empty_shared_pool,
     Cause.ISOLCPUS_IN_POOL: pools.isolcpus_in_pool,
     Cause.ALLOCATABLE_MISMATCH: pools.allocatable_mismatch,

@@ -1,12 +1,11 @@
 """What the machine and the settings leave to pods."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import CpuPolicy, PolicyOption
-from cpuwarden.core.topology import Topology
 from cpuwarden.doctor.configs import quoted
 from cpuwarden.doctor.facts import Source
 from cpuwarden.doctor.findings import Cause, Finding, Severity
@@ -44,7 +43,7 @@ def no_allocatable_cpu(node: Snapshot) -> Iterator[Finding]:
 
 
 def uneven_cores(node: Snapshot) -> Iterator[Finding]:
-    evidence = unevenness(node.topology)
+    evidence = unevenness("cores", node.topology.cores)
     has_manager = node.facts.kubelet or node.facts.warden
     if not evidence or (has_manager and not node.kubelet_pins):
         return
@@ -55,11 +54,23 @@ def uneven_cores(node: Snapshot) -> Iterator[Finding]:
     yield Finding(
         Cause.UNEVEN_CORES,
         Severity.ERROR if node.kubelet_pins else Severity.INFO,
-        "The cores or sockets differ in their number of threads. On such a machine the kubelet's static "
+        "The cores differ in their number of threads. On such a machine the kubelet's static "
         "policy gives one CPU to two pods, or a reserved CPU to a pod.",
         evidence,
         f"{even_out}, or {SWITCH}, which goes by each core's own threads.",
     )
+
+
+def uneven_sockets(node: Snapshot) -> Iterator[Finding]:
+    evidence = unevenness("sockets", node.topology.sockets)
+    if evidence and node.kubelet_pins:
+        yield Finding(
+            Cause.UNEVEN_SOCKETS,
+            Severity.WARNING,
+            "The sockets differ in size, so the kubelet can give a large pod a socket that is partly in use.",
+            evidence,
+            f"Keep exclusive requests smaller than the larger sockets, or {SWITCH}.",
+        )
 
 
 def empty_shared_pool(node: Snapshot) -> Iterator[Finding]:
@@ -125,15 +136,13 @@ def allocatable_mismatch(node: Snapshot) -> Iterator[Finding]:
     )
 
 
-def unevenness(topology: Topology) -> list[str]:
-    """The kubelet takes a part with the average number of free CPUs to be wholly free."""
-    for kind, parts in (("cores", topology.cores), ("sockets", topology.sockets)):
-        by_size: dict[int, CpuSet] = defaultdict(CpuSet)
-        for part in parts:
-            by_size[len(part)] |= part
-        if len(by_size) > 1:
-            return [f"{kind} with {size} online thread(s): CPUs {cpus}" for size, cpus in by_size.items()]
-    return []
+def unevenness(kind: str, parts: Sequence[CpuSet]) -> list[str]:
+    """The kubelet takes a core or socket with the average number of free CPUs to be wholly free."""
+    by_size: dict[int, CpuSet] = defaultdict(CpuSet)
+    for part in parts:
+        by_size[len(part)] |= part
+    lines = [f"{kind} with {size} online thread(s): CPUs {cpus}" for size, cpus in by_size.items()]
+    return lines if len(lines) > 1 else []
 
 
 def _held_twice(checkpoint: Checkpoint) -> CpuSet:

@@ -80,8 +80,8 @@ def _kubepods_write_too_wide(node: Snapshot, root_cpus: CpuSet, evidence: list[s
 def _remedy(node: Snapshot, root_cpus: CpuSet) -> str:
     """Reserve what the root cgroup lacks, and take reserved CPUs out of the shared pool."""
     online, fields = node.topology.online, node.kubelet_config.fields
-    if unevenness(node.topology):
-        return _no_safe_settings("on cores or sockets of unequal size it grants reserved CPUs too")
+    if unevenness("cores", node.topology.cores):
+        return _no_safe_settings("on cores of unequal size it grants reserved CPUs too")
     reserved = (online - root_cpus) | node.kubelet.reserved_cpus | node.stock_pools.reserved
     options = {**dict(fields.get(_OPTIONS) or {}), PolicyOption.STRICT_RESERVATION.value: "true"}
     changes = {

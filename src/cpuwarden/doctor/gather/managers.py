@@ -1,5 +1,6 @@
 """The settings and saved state of the two programs that may manage a node's CPUs."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -74,9 +75,11 @@ def read_checkpoint(tree: FileTree, kubelet: Kubelet | None) -> StateFile | None
 
 def find_warden(tree: FileTree, processes: Sequence[Process], state_dir: str | None) -> Warden | None:
     for process, argv in _managing_processes(tree, processes):
-        folder = next(option_values(argv, "--state-dir"), _STATE_DIR)
-        if state_dir in (None, folder):
-            state = _read_state(tree, _as_seen_by(tree, process, folder))
+        # Another user's default folder depends on their environment, which is never read.
+        default = _STATE_DIR if _user(tree, str(process.pid)) == "0" else state_dir or _STATE_DIR
+        folder = _as_seen_by(tree, process, next(option_values(argv, "--state-dir"), default))
+        if state_dir in (None, folder, os.path.realpath(folder)):
+            state = _read_state(tree, folder)
             paths = [_as_seen_by(tree, process, path) for path in option_values(argv, "--config")]
             return Warden(running=True, config=_running_config(tree, paths), state=state)
     state = _read_state(tree, state_dir or _STATE_DIR)
