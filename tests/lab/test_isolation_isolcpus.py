@@ -1,0 +1,30 @@
+"""`isolcpus` on a real kernel: a pool of its own, which the host is not spread over either."""
+
+import os
+
+import pytest
+
+from lab.guests import Guest
+from tests.lab.support.kernel import allowed_cpus
+from tests.lab.support.live_node import running
+
+pytestmark = pytest.mark.lab(Guest("v2", "systemd", kernel_args=("isolcpus=6,7",)), full=True)
+
+
+def test_r19_isolated_cpus_are_granted_only_on_request_and_never_shared(tmp_path):
+    assert allowed_cpus(os.getpid()) == "0-5"
+    with running(tmp_path, isolateHost=True) as run:
+        shared = run.start_pod("shared")
+        assert shared.cpus == "0-5"
+
+        ordinary = run.start_pod("ordinary", 2)
+        isolated = run.start_pod("isolated", 2, {"cpuwarden/isolated": "require"})
+        assert (ordinary.cpus, isolated.cpus, shared.cpus) == ("1-2", "6-7", "0,3-5")
+        assert ordinary.host_cpus_at_start == "0,3-5"
+
+        run.put_pod("third", 1, {"cpuwarden/isolated": "require"})
+        assert "isolated" in run.wait_for_state("third", "waiting").message
+        run.remove_pod("third")
+        run.remove_pod("isolated")
+        assert shared.cpus == allowed_cpus(os.getpid()) == "0,3-5"
+    assert allowed_cpus(os.getpid()) == allowed_cpus(1) == "0-5"
