@@ -111,6 +111,14 @@ def test_an_edit_counts_only_once_another_kubelet_has_started(host):
     assert reserved(finder.find()) == "2"
 
 
+def test_an_explicit_file_or_folder_is_followed_as_it_changes(host):
+    finder = KubeletFinder(host.config("/drop-ins/10.conf", 1).parent, host.root)
+    assert reserved(finder.find()) == reserved(finder.find()) == "1"
+    for name, cpu in [("10.conf", "2"), ("20.conf", "3")]:
+        host.config(f"/drop-ins/{name}", cpu)
+        assert reserved(finder.find()) == cpu
+
+
 def test_r34_the_policy_is_static_for_as_long_as_the_state_file_says_so(host):
     host.start(40, "--root-dir=/data", "--cpu-manager-policy=none")
     host.write("/data/cpu_manager_state", render_checkpoint("static", CpuSet.parse("0-7"), {}))

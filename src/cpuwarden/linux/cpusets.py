@@ -20,9 +20,9 @@ def read_cgroup(cgroups: Cgroups, path: str, parent: Cgroup | None = None) -> Cg
     """None when it is gone, or on v2 when its parent does not hand the controller down."""
     try:
         configured = _parse(cgroups.cpuset.read(path, "cpuset.cpus"))
-        # v1 has no partitions, so a copy of the parent's set has the parent's effect. Most cgroups are one.
-        if cgroups.version == 1 and parent and configured == parent.configured == parent.effective:
-            effective = configured
+        # Most cgroups only follow their parent: on v1 as a copy of it, and on v2 by being empty.
+        if parent and configured == (parent.effective if cgroups.version == 1 else NO_CPUS):
+            effective = parent.effective
         else:
             effective = _parse(cgroups.cpuset.read(path, cgroups.effective_cpus_file))
     except OSError as error:

@@ -45,14 +45,21 @@ class KubeletFinder:
         self._explicit_config = explicit_config
         self._root = root
         self._last: tuple[_Process, KubeletSettings] | None = None
+        self._explicit: tuple[list[str], KubeletSettings] | None = None
 
     def find(self) -> KubeletSettings | None:
         """From the explicit file, else the running process, else its unit, else a well-known file."""
         if self._explicit_config:
-            found: KubeletSettings | None = load_kubelet_settings([self._explicit_config], root=self._root)
+            found: KubeletSettings | None = self._from_explicit(self._explicit_config)
         else:
             found = self._from_process() or _from_files(self._root)
         return found and _with_driver_in_use(_with_policy_in_force(found, self._root), self._root)
+
+    def _from_explicit(self, config: Path) -> KubeletSettings:
+        if self._explicit is None or self._explicit[0] != _contents(self._explicit[1]):
+            found = load_kubelet_settings([config], root=self._root)
+            self._explicit = _contents(found), found
+        return self._explicit[1]
 
     def _from_process(self) -> KubeletSettings | None:
         """A kubelet reads its files once, so its settings stand until another kubelet has started."""
@@ -63,6 +70,13 @@ class KubeletFinder:
 
 def find_kubelet(explicit_config: Path | None, root: Path = Path("/")) -> KubeletSettings | None:
     return KubeletFinder(explicit_config, root).find()
+
+
+def _contents(found: KubeletSettings) -> list[str]:
+    """What changes when these settings' files do. Parsing them costs many times as much."""
+    tree = FolderTree()
+    paths = [os.path.abspath(path) for path in (*found.files, *found.missing)]
+    return [tree.read(path) or "/".join(tree.names(path)) for path in paths]
 
 
 def _find_process(root: Path) -> _Process | None:

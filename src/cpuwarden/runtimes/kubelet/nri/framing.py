@@ -68,7 +68,7 @@ class Decoder:
             end = _MUX_HEADER.size + length
             if len(self._frames) < end:
                 break
-            self._streams[channel] += self._frames[_MUX_HEADER.size : end]
+            self._streams[channel] += memoryview(self._frames)[_MUX_HEADER.size : end]
             del self._frames[:end]
             messages.extend(self._complete_messages(Channel(channel)))
         return messages
@@ -84,6 +84,6 @@ class Decoder:
             end = _TTRPC_HEADER.size + length
             if len(pending) < end:
                 return
-            body = bytes(pending[_TTRPC_HEADER.size : end])
+            body = bytes(memoryview(pending)[_TTRPC_HEADER.size : end])
             del pending[:end]
             yield Message(channel, stream, Kind(kind), body)
