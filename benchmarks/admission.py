@@ -84,7 +84,17 @@ def milliseconds(work: Callable[[], object], repeats: int = 1) -> float:
 def slowest_admission(topology: Topology, settings: Settings) -> float:
     empty = Ledger(derive_pools(topology, settings))
     cpus = len(topology.online)
-    sizes = {4, 10, 26, cpus // 8 + 2, cpus * 2 // 5, cpus // 2 + 1, cpus // 2 + 2, cpus * 3 // 4 + 2}
+    sizes = {
+        4,
+        10,
+        26,
+        cpus // 8 + 2,
+        cpus * 2 // 5,
+        cpus // 2 + 1,
+        cpus // 2 + 2,
+        cpus * 3 // 4 + 2,
+        cpus - 14,
+    }
     return max(
         milliseconds(partial(admit, ledger, pod_asking(size)))
         for ledger in (empty, fragmented(empty))

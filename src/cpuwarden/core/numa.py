@@ -12,6 +12,8 @@ Nodes = frozenset[int]
 EXHAUSTIVE_NODES = 8
 """Up to this many nodes, searches try every set. It is the most that a kubelet accepts by default."""
 _EXHAUSTIVE_SETS = comb(EXHAUSTIVE_NODES, EXHAUSTIVE_NODES // 2)
+_DISTANCE_BUDGET = 2000
+"""How many distances a search through every set may add up. Eight nodes need at most 1,400."""
 _STARTS = 8
 
 
@@ -66,7 +68,7 @@ class NodeSearch:
         return len(nodes), spread, sum(1 << node for node in nodes)
 
     def _close_sets(self, others: Mapping[int, int], width: int, needed: int) -> list[Nodes]:
-        if width == 1 or comb(len(others), width) <= _EXHAUSTIVE_SETS:
+        if comb(len(others), width) * (width + len(self.required)) ** 2 <= _DISTANCE_BUDGET:
             sets = combinations(others, width)
             return [
                 self.required.union(nodes) for nodes in sets if sum(map(others.__getitem__, nodes)) >= needed
