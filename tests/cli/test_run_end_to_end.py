@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from cpuwarden.core.errors import WardenError
+from cpuwarden.core.settings import Settings
+from cpuwarden.runtimes.process import site
 from tests.support.eventually import eventually
 from tests.support.static_pods import StaticPods, is_alive
 from tests.support.warden import NOBODY, Warden, cgroups_of_its_own
@@ -121,3 +124,16 @@ def test_r11_one_shot_pods_take_turns_on_the_exclusive_cpus(with_cgroups, cgroup
     assert all(cpus.isdigit() for name in names for _, cpus in pods.starts(name))
     assert [len(pods.starts(name)) for name in names] == [1] * 8
     assert not subgroups(cgroups)
+
+
+def test_survivors_in_cgroups_are_never_left_to_affinity(with_cgroups, pods, monkeypatch):
+    pods.add("web")
+    web, _ = with_cgroups.start().started("web")
+    with_cgroups.kill()
+    monkeypatch.setattr(site, "find_cgroups", lambda: None)
+    with (
+        pytest.raises(WardenError, match="cannot be managed now"),
+        site.claim_site(Settings(), pods.state_dir),
+    ):
+        pass
+    assert is_alive(web)

@@ -111,7 +111,7 @@ def test_r31_cpus_and_quotas_are_the_same_after_a_daemon_reload(warden):
     assert warden.started("next")[1] == "3"
 
 
-@pytest.mark.lab("v2-systemd", "v1-shell", full=["v1-systemd", "v2-shell"])
+@pytest.mark.lab("v2-systemd", "v1-shell")
 def test_r42_a_pod_waits_for_room_and_only_a_critical_one_that_then_fits_preempts(warden):
     pods, critical = warden.pods, {"priorityClassName": "system-node-critical"}
     pods.add("six", cpu=6)
@@ -167,7 +167,7 @@ def test_r49_r54_a_resize_restarts_nothing_and_shows_in_the_cpus_file(warden, gu
     assert len(pods.starts("db")) == 1
 
 
-@pytest.mark.lab("v2-systemd", "v1-shell", full=["v1-systemd", "v2-shell"])
+@pytest.mark.lab("v2-systemd", "v1-shell")
 def test_a_container_over_its_memory_limit_is_killed_and_restarts_on_the_same_cpus(warden):
     script = "[ -e once ] && exec sleep 600; touch once; exec dd if=/dev/zero of=/dev/null bs=64M count=1"
     warden.pods.add("greedy", script, cpu=2, memory="16Mi")

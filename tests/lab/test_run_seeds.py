@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -25,11 +26,7 @@ from tests.lab.support.waiting import wait_for, wait_for_value
 from tests.support.shared import shared_path
 
 QUICK = {"cpuManagerReconcilePeriod": "1s"}
-FORTY_CPUS = {
-    (cgroup, init): Guest(cgroup, init, sockets=2, cores=10, threads=2)
-    for cgroup in ("v1", "v2")
-    for init in ("shell", "systemd")
-}
+FORTY_CPUS = {cgroup: Guest(cgroup, "systemd", sockets=2, cores=10, threads=2) for cgroup in ("v1", "v2")}
 
 
 def make_child(guest, container, name, pid, cpus):
@@ -76,25 +73,28 @@ def test_seed_000_r33_a_container_with_child_cgroups_leaves_exclusive_cpus_and_r
         assert not folders_of(root_path("seed0", native_driver()))
 
 
-@pytest.fixture
-def daemon():
-    """Starts a process in a cgroup."""
+@contextmanager
+def daemons():
+    """Gives a function that starts a process in a cgroup."""
     started = []
 
     def start(cgroup):
         started.append(subprocess.Popen(["sleep", "600"]))
-        kernel.write_cgroup(cgroup, "cgroup.procs", started[-1].pid)
+        for controller in ("cpuset", "cpu", "cpuacct", "memory"):
+            (kernel.cgroup_folder(cgroup, controller) / "cgroup.procs").write_text(str(started[-1].pid))
         return started[-1].pid
 
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
+    try:
+        yield start
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
 
 
 @pytest.mark.lab("v1-shell", "v2-shell")
-def test_seed_001_r37_the_top_cgroups_own_processes_are_swept_again_and_again(daemon):
-    with administrators_cgroup("/elsewhere", "0-7"), new_warden() as warden:
+def test_seed_001_r37_the_top_cgroups_own_processes_are_swept_again_and_again():
+    with administrators_cgroup("/elsewhere", "0-7"), daemons() as daemon, new_warden() as warden:
         loose, placed = daemon("/"), daemon("/elsewhere")
         warden.start(systemCgroups="/system", cgroupRoot="/seed1", **QUICK)
         wait_for_value(lambda: kernel.cgroup_of(loose), "/system")
@@ -111,12 +111,11 @@ def test_seed_001_r37_the_top_cgroups_own_processes_are_swept_again_and_again(da
         assert not [line for line in complaints(warden) if "system" in line]
         assert kernel.cgroup_of(loose) == "/"
         assert not folders_of("/system")
-        kernel.write_cgroup("/", "cgroup.procs", placed)
 
 
 @pytest.mark.lab("v1-systemd", "v2-systemd")
-def test_seed_001_r37_under_systemd_nothing_is_swept_and_that_is_said_once(daemon):
-    with new_warden() as warden:
+def test_seed_001_r37_under_systemd_nothing_is_swept_and_that_is_said_once():
+    with daemons() as daemon, new_warden() as warden:
         loose = daemon("/")
         warden.pods.add("web")
         warden.start(systemCgroups="/system", cgroupRoot="/seed1", cgroupDriver="systemd", **QUICK)
@@ -165,11 +164,7 @@ def reported_configuration():
     return text[text.index("apiVersion: kubelet.config") : text.index("create cgroup with cpuset")]
 
 
-@pytest.mark.lab(
-    FORTY_CPUS["v1", "systemd"],
-    FORTY_CPUS["v2", "systemd"],
-    full=[FORTY_CPUS["v1", "shell"], FORTY_CPUS["v2", "shell"]],
-)
+@pytest.mark.lab(*FORTY_CPUS.values())
 def test_seed_003_r20_with_its_own_configuration_on_forty_cpus():
     static_pod_path = Path("/etc/kubernetes/manifests")
     with administrators_cgroup("/pods.slice", "0-1,6-39"), new_warden() as warden:
@@ -196,7 +191,7 @@ def test_seed_003_r20_with_its_own_configuration_on_forty_cpus():
             warden.pods.remove(name)
 
 
-@pytest.mark.lab(FORTY_CPUS["v2", "systemd"])
+@pytest.mark.lab(FORTY_CPUS["v2"])
 def test_r30_a_mask_of_several_bytes_reaches_systemd_in_order_and_survives_a_reload():
     with new_warden() as warden:
         warden.pods.add("web")

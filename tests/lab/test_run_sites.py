@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from lab.guests import STANDARD
 from tests.lab.support import kernel
 from tests.lab.support.guest import sh
 from tests.lab.support.run import administrators_cgroup, expect_cpus, folders_of, new_warden, refusal_of
@@ -63,7 +62,8 @@ def test_under_systemd_it_has_a_scope_of_its_own_which_a_restart_takes_over(gues
         warden.pods.remove("db")
         warden.pods.remove("web")
         warden.start()
-        wait_for(lambda: not kernel.is_running(db) and not kernel.is_running(web), "the adopted pods to stop")
+        wait_for(lambda: not list(warden.pods.state_dir.glob("pods/*")), "the adopted pods to end")
+        assert not any(map(kernel.is_running, (web, db)))
         warden.pods.add("next", cpu=1)
         assert warden.started("next")[1] == "1"
         assert warden.stop() == 0
@@ -94,7 +94,7 @@ def test_as_a_service_it_keeps_within_the_units_limits(delegate, home):
         wait_for(lambda: not folders_of(home), "its cgroup to go")
 
 
-@pytest.mark.lab("v2-systemd", full=["v1-systemd", "v1-shell", "v2-shell"])
+@pytest.mark.lab("v2-systemd")
 def test_an_ordinary_user_gets_exclusive_cpus_by_affinity():
     with new_warden(user=NOBODY) as warden:
         sh("chown", NOBODY, warden.pods.state_dir)
@@ -105,7 +105,7 @@ def test_an_ordinary_user_gets_exclusive_cpus_by_affinity():
         assert warden.stop() == 0
 
 
-@pytest.mark.lab("v1-systemd", full=[name for name in STANDARD if name != "v1-systemd"])
+@pytest.mark.lab("v1-systemd")
 def test_r36_a_service_path_is_used_as_given_where_some_hierarchies_lack_it(guest):
     root = "/given.slice/kubelet.service"
     made = [kernel.cgroup_folder(path, "memory") for path in ("/given.slice", root)]

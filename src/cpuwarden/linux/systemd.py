@@ -116,6 +116,9 @@ class Systemd:
         """Make sure that the slice is active and has these properties."""
         properties = self._limit_properties(limits) if limits else []
         properties.append(("MemoryAccounting", ("b", True)))
+        if self._version == 1:
+            # Otherwise systemd removes the slice and its parents from the cpu hierarchy while they are empty.
+            properties.append(("CPUAccounting", ("b", True)))
         if memory_nodes:
             properties.append(("AllowedMemoryNodes", ("ay", mask_bytes(memory_nodes))))
         try:

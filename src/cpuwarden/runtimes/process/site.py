@@ -13,7 +13,8 @@ from cpuwarden.core.settings import CgroupDriver, Settings
 from cpuwarden.linux.cgroup_mounts import find_cgroups
 from cpuwarden.linux.cgroupfs import Cgroups
 from cpuwarden.linux.ownership import require_root_only
-from cpuwarden.linux.systemd import Systemd, booted_with_systemd
+from cpuwarden.linux.processes import membership
+from cpuwarden.linux.systemd import Systemd, SystemdError, booted_with_systemd
 from cpuwarden.runtimes.process import records
 from cpuwarden.runtimes.process.layout import Layout, NoCgroups, choose_layout
 from cpuwarden.runtimes.process.records import Records
@@ -48,14 +49,26 @@ def claim_site(settings: Settings, state_dir: Path) -> Iterator[Site]:
     """The state folder must exist. On exit what was made is removed, unless pods still run in it."""
     # The records name commands to run.
     require_root_only(state_dir)
+    saved = Records(state_dir)
     with ExitStack() as stack:
         try:
-            site = stack.enter_context(_claim_cgroups(settings, Records(state_dir)))
+            site = stack.enter_context(_claim_cgroups(settings, saved))
         except (NoCgroups, OSError) as cause:
+            _require_that_affinity_will_do(settings, saved, cause)
             site = Site(notes=(f"cgroups cannot be used: {cause}",))
         for note in site.notes:
             log.warning("%s", note)
         yield site
+
+
+def _require_that_affinity_will_do(settings: Settings, saved: Records, cause: Exception) -> None:
+    survivors = find_supervisors(saved.pods_folder)
+    if any(attempt.instance_id in membership(process.pid) for attempt, process in survivors.items()):
+        problem = f"pods of an earlier run are in cgroups, which cannot be managed now: {cause}"
+        raise WardenError(problem, remedy="put that right and start again; they keep running") from cause
+    if isinstance(cause, SystemdError) and settings.cgroup_root:
+        problem = f"the slices of cgroupRoot {settings.cgroup_root} cannot be started: {cause}"
+        raise WardenError(problem, remedy="check systemd and D-Bus, or use cgroupDriver cgroupfs") from cause
 
 
 def pod_cgroups(tree: CgroupTree, names: CgroupNames) -> list[str]:
