@@ -5,7 +5,7 @@ import pytest
 from cpuwarden.core.admission import admit, place
 from cpuwarden.core.pods import Container, Qos, Resources, Role
 from cpuwarden.core.refusal import Reason
-from cpuwarden.core.settings import CpuPolicy, PolicyOption
+from cpuwarden.core.settings import CpuPolicy, NumaPolicy, PolicyOption
 from cpuwarden.core.wishes import why_shared
 from tests.core.steps import assert_clean_restart, held, refused, running, tenant
 from tests.support.builders import (
@@ -13,6 +13,7 @@ from tests.support.builders import (
     F8,
     H28,
     MIB,
+    N16,
     S8,
     best_effort,
     burstable,
@@ -88,8 +89,30 @@ def test_min_shared_cpus_is_a_floor_with_its_numbers():
     refusal = refused(empty_ledger(min_shared_cpus=4), guaranteed("a", 5))
     assert refusal.message == (
         "granting 5 CPUs would leave the shared pool with 3 CPUs, below minSharedCPUs (4); "
-        "ask for at most 4, or wait for a pod to end"
+        "this node can never grant more than 4, so ask for less or use a larger one"
     )
+
+
+@pytest.mark.parametrize(
+    ("ledger", "count", "remedy"),
+    [
+        (empty_ledger(N16, numa_policy=NumaPolicy.SINGLE_NUMA_NODE), 12, "more than 8 from one NUMA node,"),
+        (empty_ledger(N16, reserved="0,8", numa_policy=NumaPolicy.RESTRICTED), 8, "than 7 from one NUMA"),
+        (empty_ledger(S8, options=WHOLE), 8, "more than 6 in whole cores,"),
+        (empty_ledger(options=STRICT), 8, "more than 6,"),
+        (empty_ledger(min_shared_cpus=8), 1, "has none to grant"),
+    ],
+)
+def test_a_pod_that_an_empty_node_refuses_is_not_told_to_wait(ledger, count, remedy):
+    refusal = refused(ledger, guaranteed("a", count))
+    assert remedy in refusal.remedy
+    assert "wait" not in refusal.remedy
+
+
+def test_the_size_that_a_refusal_offers_leaves_the_shared_pool_its_minimum():
+    ledger = running(empty_ledger(options=STRICT), guaranteed("a", 4))
+    assert refused(ledger, guaranteed("b", 4)).remedy == "ask for at most 2, or wait for a pod to end"
+    assert held(running(ledger, guaranteed("b", 2)), "b") == "5-6"
 
 
 def test_r25_hybrid_cores_are_real_cores():

@@ -72,7 +72,7 @@ def _choose_cores(holdings: Holdings, container: Container, idle: int, keep: int
                 return outcome
         elif outcome.bit_count() == count and not holdings.flaw(container, outcome):
             return outcome
-    return shortages.too_few_cores(layout, count, container.name, idle)
+    return shortages.too_few_cores(holdings.pools, count, container.name, idle)
 
 
 def _draw(holdings: Holdings, container: Container, tier: int, keep: int) -> int | Refusal:
@@ -89,7 +89,7 @@ def _draw(holdings: Holdings, container: Container, tier: int, keep: int) -> int
     if wish.whole_cores and (refusal := _lack_of_cores(pools, container.name, wish.count, free, inherited)):
         return refusal
     if free.bit_count() < wish.count:
-        return shortages.too_few(pools, wish, container.name, tier, free.bit_count())
+        return shortages.too_few(pools, wish, container.name, tier, free)
     cpus = keep | take_nearest(pools, wish, free & ~keep, wish.count - keep.bit_count(), regions)
     return holdings.crowding(container, cpus) or cpus
 
@@ -116,5 +116,5 @@ def _lack_of_cores(pools: Pools, container: str, count: int, free: int, inherite
         # Like the kubelet, this does not count what init containers would hand on.
         free &= ~inherited & ~touching(layout.cores, pools.reserved.mask)
     if free.bit_count() < count:
-        return shortages.too_few_cores(layout, count, container, free, after_init=bool(inherited))
+        return shortages.too_few_cores(pools, count, container, free, after_init=bool(inherited))
     return None

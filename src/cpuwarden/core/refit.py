@@ -223,7 +223,8 @@ def _named(cpus: CpuSet) -> str:
 def _why_lost(pools: Pools, lost: CpuSet) -> str:
     allowed = pools.settings.allowed_cpus
     reasons = (
-        (lost - pools.topology.online, "offline"),
+        (pools.topology.offline, "offline"),
+        (lost - pools.topology.online, "offline or not on this machine"),
         (NO_CPUS if allowed is None else lost - allowed, "outside allowedCPUs"),
         (lost - pools.usable, "outside the root cgroup's cpuset"),
         (pools.reserved, "reserved"),

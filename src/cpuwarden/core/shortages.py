@@ -7,6 +7,7 @@ from cpuwarden.core.layout import Layout
 from cpuwarden.core.packing import core_totals
 from cpuwarden.core.pools import Pools
 from cpuwarden.core.refusal import Reason, Refusal
+from cpuwarden.core.settings import PolicyOption
 from cpuwarden.core.wishes import Wish
 
 _NODES_LISTED = 8
@@ -16,23 +17,19 @@ def cpus(count: int, kind: str = "") -> str:
     return f"{count} {kind}CPU{'' if count == 1 else 's'}"
 
 
-def too_few(pools: Pools, wish: Wish, container: str, tier: int, available: int) -> Refusal:
+def too_few(pools: Pools, wish: Wish, container: str, tier: int, free: int) -> Refusal:
+    # What the shared pool's minimum takes of this tier.
+    withheld = max(pools.min_shared - (pools.shareable.mask & ~tier).bit_count(), 0)
+    available, most = max(free.bit_count() - withheld, 0), tier.bit_count() - withheld
     kind = "isolated " if wish.isolated is Isolated.REQUIRE else ""
     if wish.kind and pools.topology.efficiency:
         kind += f"{wish.kind} "
     problem = (
         f"container {container} needs {cpus(wish.count, kind or 'exclusive ')} and {available} can be had"
     )
-    if wish.count <= tier.bit_count():
-        remedy = _wait_or_ask(available)
-    elif tier:
-        remedy = (
-            f"this node can never grant more than {tier.bit_count()}, so ask for less or use a larger one"
-        )
-    elif wish.isolated is Isolated.REQUIRE:
+    remedy = _remedy(wish.count, available, most)
+    if wish.isolated is Isolated.REQUIRE and not tier:
         remedy = "boot the node with isolcpus, or set cpuwarden/isolated to prefer"
-    else:
-        remedy = "this node has none to grant, so reserve fewer or use a larger one"
     return Refusal(Reason.UNEXPECTED, problem, remedy, container, wish.count, available)
 
 
@@ -44,12 +41,13 @@ def not_whole_cores(layout: Layout, count: int, container: str) -> Refusal:
 
 
 def too_few_cores(
-    layout: Layout, count: int, container: str, free: int, *, after_init: bool = False
+    pools: Pools, count: int, container: str, free: int, *, after_init: bool = False
 ) -> Refusal:
-    idle = [core for core in layout.cores if core & free == core]
+    most = pools.layout.whole_cores(pools.grantable.mask).bit_count()
+    idle = [core for core in pools.layout.cores if core & free == core]
     available = sum(core.bit_count() for core in idle)
     problem = f"container {container} needs {cpus(count)} in whole cores and the free cores have {available}"
-    remedy = _wait_or_ask(available)
+    remedy = _remedy(count, available, most, " in whole cores")
     if available > count:
         totals = core_totals(idle)
         below = (totals & (1 << count) - 1).bit_length() - 1
@@ -69,7 +67,7 @@ def misaligned(pools: Pools, demand: Demand, free: int, container: str) -> Refus
     width = ideal_width(pools, demand)
     available = sum(room[node] for node in roomiest[:width])
     place = "one NUMA node" if width == 1 else f"{width} NUMA nodes"
-    remedy = _wait_or_ask(available)
+    remedy = _remedy(demand.count, available, _most_aligned(pools, width), f" from {place}")
     if demand.devices:
         place = f"NUMA node {CpuSet.of(demand.devices)}, where the devices are,"
         available = sum(room[node] for node in demand.devices)
@@ -90,7 +88,25 @@ def pool_too_small(pools: Pools, count: int, container: str | None, left: int) -
     available = max(count + left - pools.min_shared, 0)
     outcome = f"with {cpus(left)}, below minSharedCPUs ({pools.min_shared})" if left > 0 else "empty"
     problem = f"granting {cpus(count)} would leave the shared pool {outcome}"
-    return Refusal(Reason.UNEXPECTED, problem, _wait_or_ask(available), container, count, available)
+    remedy = _remedy(count, available, most=len(pools.shareable) - pools.min_shared)
+    return Refusal(Reason.UNEXPECTED, problem, remedy, container, count, available)
+
+
+def _most_aligned(pools: Pools, width: int) -> int:
+    """An upper bound on what an empty machine could grant from that many NUMA nodes."""
+    if PolicyOption.ALIGN_BY_SOCKET in pools.settings.options:
+        return len(pools.grantable)
+    sizes = sorted((members & pools.grantable.mask).bit_count() for members in pools.layout.nodes.values())
+    return sum(sizes[-width:])
+
+
+def _remedy(count: int, available: int, most: int, manner: str = "") -> str:
+    """`most` is what an empty node could grant. Beyond it, waiting is no help."""
+    if count <= most:
+        return _wait_or_ask(available)
+    if most > 0:
+        return f"this node can never grant more than {most}{manner}, so ask for less or use a larger one"
+    return f"this node has none to grant{manner}, so reserve fewer or use a larger one"
 
 
 def _wait_or_ask(available: int) -> str:
