@@ -153,7 +153,7 @@ def test_r04_saved_pods_stay_where_they_are_and_are_keyed_by_uid(plan, state):
 def test_saved_state_is_refitted_and_each_move_explained(tmp_path, state):
     result = run_plan(tmp_path, [], *state("0-1,3-8,10-15", u1="2,9"))
     assert json.loads(result.stdout)["assignments"] == {"u1": {"app": "1-2"}}
-    assert "u1: container app moves from 2,9 to 1-2: CPU 9 is offline" in result.stderr
+    assert "u1: container app moves from 2,9 to 1-2: CPU 9 is offline or not on this machine" in result.stderr
 
 
 def test_r01_a_state_of_the_other_policy_stops_only_the_kubelet(tmp_path, plan, state):
@@ -229,3 +229,27 @@ def test_the_manuals_example_prints_what_the_manual_shows(tmp_path, monkeypatch)
     command, shown = re.search(r"```console\n\$ cpuwarden (.*?)\n(.*?)```", page, re.DOTALL).groups()
     monkeypatch.chdir(tmp_path)
     assert CliRunner().invoke(cpuwarden, command.split()).output.split() == shown.split()
+
+
+@pytest.mark.parametrize("flags", [(), ("--like-kubelet",)])
+def test_a_finished_pod_in_the_state_file_holds_nothing(plan, state, flags):
+    done = {**manifest("done", 6, metadata={"uid": "u1"}), "status": {"phase": "Succeeded"}}
+    outcome = plan([done, manifest("new", 4)], *state("0,7", u1="1-6"), *flags)
+    assert outcome["assignments"] == {"default/new": {"app": "1-4"}}
+
+
+def test_r49_a_resize_is_predicted_from_a_state_file(plan, state):
+    outcome = plan([manifest("a", 4, metadata={"uid": "u1"})], *state("0,3-7", u1="1-2"))
+    assert outcome["assignments"] == {"default/a": {"app": "1-4"}}
+
+
+def test_a_mistake_in_many_pods_is_told_once_even_if_they_are_refused(tmp_path):
+    pods = [manifest(name, 9, metadata={"annotations": {"cpuwarden/cpu": "shared"}}) for name in "abc"]
+    (warning,) = run_plan(tmp_path, pods).stderr.splitlines()
+    assert "default/a and 2 more: the annotation 'cpuwarden/cpu' is not known" in warning
+
+
+def test_the_state_is_not_written_to_a_file_named_dash(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_plan(tmp_path, [], "--write-state", "-").exit_code == 2
+    assert not (tmp_path / "-").exists()

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from cpuwarden.core.admission import admit
-from cpuwarden.core.annotations import KEYS
+from cpuwarden.core.annotations import KEYS, idle_annotations
 from cpuwarden.core.pods import Role
 from cpuwarden.core.refusal import Reason
 from cpuwarden.core.settings import NumaPolicy, NumaScope, PolicyOption
@@ -30,7 +30,7 @@ WHOLE = [PolicyOption.FULL_PCPUS_ONLY]
 def test_r19_isolated_cpus_are_a_pool_of_their_own(options, pool):
     ledger = running(empty_ledger(ISOLATING, reserved="0-1", options=options), burstable("b"))
     assert str(ledger.allowed("b", "app")) == pool
-    assert refused(ledger, guaranteed("plain", 8)).available == 7
+    assert refused(ledger, guaranteed("plain", 8)).available == (6 if options else 7)
     ledger = running(ledger, guaranteed("a", 7, choices={"isolated": "require"}))
     assert (held(ledger, "a"), str(ledger.allowed("b", "app"))) == ("9-15", pool)
 
@@ -139,11 +139,15 @@ def test_a_wrong_value_is_refused_with_the_right_ones(kind, key, suffix):
 
 
 def test_misspelt_keys_get_a_warning():
-    admission = admit(empty_ledger(), guaranteed("a", 2, choices={"cpu": "shared", "smt.ap": "any"}))
-    assert ["is not known" in admission.warnings[0], "names no container" in admission.warnings[1]] == [
-        True,
-        True,
-    ]
+    unknown, nameless = idle_annotations(guaranteed("a", 2, choices={"cpu": "shared", "smt.ap": "any"}))
+    assert "is not known" in unknown
+    assert "names no container" in nameless
+
+
+@pytest.mark.parametrize("key", ["cpuwarden.io/cpus", "CPUWarden/cpus", "cpu-warden/cpus"])
+def test_a_wrong_prefix_gets_a_warning(key):
+    subject = guaranteed("a", 2, annotations={key: "shared", "example.com/cpus": "2"})
+    assert list(idle_annotations(subject)) == [f"the annotation {key!r} has no effect; write cpuwarden/cpus"]
 
 
 def test_when_full_shared_runs_at_once_and_is_pinned_when_there_is_room():

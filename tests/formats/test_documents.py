@@ -146,3 +146,9 @@ def test_a_folder_lists_its_visible_regular_files_in_order(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert list_folder(tmp_path) == [tmp_path / "a.conf", tmp_path / "b"]
     assert list_folder(tmp_path, recursive=True) == [tmp_path / name for name in ("a/z", "a.conf", "b")]
+
+
+def test_a_closed_standard_input_is_refused(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(InputError, match="standard input: is closed"):
+        read_input("-")

@@ -175,3 +175,33 @@ def test_a_folder_gives_its_manifests_by_name(tmp_path):
     for name in ("b.yml", "a.json", "c.YAML", "d.md", ".e.yaml", "deeper/f.yaml"):
         (tmp_path / name).write_text(json.dumps(manifest(name[0])))
     assert told(read_pod_stream([str(tmp_path)])) == "+a +b +c"
+
+
+def test_a_resize_in_a_watch_is_not_passed_over_in_silence(read):
+    history = [event("ADDED", manifest("a", 2)), event("MODIFIED", manifest("a", 2))]
+    assert read(*history).warnings == []
+    stream = read(*history, event("MODIFIED", manifest("a", 4)))
+    assert told(stream) == "+a"
+    assert "default/a was resized" in stream.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("document", "warning"),
+    [
+        (
+            workload("Deployment", {"name": "w", "annotations": {"cpuwarden/cpus": "shared"}}),
+            "metadata.annotations.cpuwarden/cpus has no effect; move it to spec.template.metadata.annot",
+        ),
+        (
+            manifest("a", metadata={"labels": {"cpuwarden/smt.app": "any"}}),
+            "metadata.labels.cpuwarden/smt.app has no effect; move it to metadata.annotations",
+        ),
+        ({"kind": "KubeletConfiguration"}, "give them with --config"),
+    ],
+)
+def test_what_is_in_the_wrong_place_gets_a_warning(read, document, warning):
+    assert warning in "\n".join(read(document).warnings)
+
+
+def test_an_annotation_on_both_a_workload_and_its_pods_is_no_mistake(read):
+    assert read(workload("Deployment", {"name": "w", **TEMPLATE["metadata"]})).warnings == []

@@ -66,11 +66,15 @@ def plan(
     """
     if [*files, *configs, machine_spec, state].count(STANDARD_INPUT) > 1:
         raise InputError("standard input can be read only once", remedy="give - for one input at most")
+    if write_state == STANDARD_INPUT:
+        raise InputError("standard output carries the plan", remedy="name a file", source="--write-state")
     pools = _pools(machine_spec, configs, like_kubelet)
     saved = {} if state is None else _saved_grants(state, pools)
     stream = read_pod_stream(files)
     print_warnings(stream.warnings)
-    outcome = make_plan(pools, stream.changes, saved)
+    # The kubelet leaves a finished pod in its state file until it next admits one.
+    running = {uid: grants for uid, grants in saved.items() if uid not in stream.finished}
+    outcome = make_plan(pools, stream.changes, running)
     print_warnings(outcome.warnings)
     if write_state is not None:
         _write_state(write_state, outcome.ledger)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from cpuwarden.core import capacity, shortages
-from cpuwarden.core.annotations import idle_annotations
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.holdings import Holdings
 from cpuwarden.core.ledger import Ledger, Tenant
@@ -21,7 +20,6 @@ class Admission:
     granted: Mapping[str, CpuSet]
     preempted: tuple[Pod, ...] = ()
     """In the order of eviction. They are already gone from the ledger."""
-    warnings: tuple[str, ...] = ()
 
 
 def admit(ledger: Ledger, pod: Pod) -> Admission | Refusal:
@@ -50,8 +48,7 @@ def admit(ledger: Ledger, pod: Pod) -> Admission | Refusal:
     if not after.shared:
         refusal = shortages.pool_too_small(ledger.pools, len(tenant.held), None, left=0)
         return replace(refusal, warning="the kubelet would admit this pod and leave the shared pool empty")
-    warnings = () if ledger.pools.like_kubelet else tuple(idle_annotations(pod))
-    return Admission(after, tenant.grants, tuple(victims), warnings)
+    return Admission(after, tenant.grants, tuple(victims))
 
 
 def place(ledger: Ledger, pod: Pod) -> Ledger | Refusal:

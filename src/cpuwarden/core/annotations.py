@@ -78,6 +78,12 @@ def wrong_value(pod: Pod, container: str) -> Refusal | None:
 
 def idle_annotations(pod: Pod) -> Iterator[str]:
     """Warnings about annotations of ours that apply to nothing, for a pod whose containers are all known."""
+    for key in pod.annotations:
+        prefix, _, name = key.partition("/")
+        meant = ANNOTATION_PREFIX + name
+        resembles_ours = prefix.lower().replace("-", "").startswith("cpuwarden")
+        if key != meant and resembles_ours and meant.partition(".")[0] in KEYS.values():
+            yield f"the annotation {key!r} has no effect; write {meant}"
     for key in pod.choices:
         general, _, container = key.partition(".")
         if general not in KEYS.values() and key != NUMA_HINT:

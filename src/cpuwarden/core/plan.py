@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cpuwarden.core.admission import admit
+from cpuwarden.core.annotations import idle_annotations
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.ledger import Ledger, Tenant
 from cpuwarden.core.pods import Pod, Role
@@ -62,12 +63,25 @@ def make_plan(pools: Pools, changes: Sequence[Change], saved: Mapping[str, Mappi
     steps = [
         node.add(change.pod) if isinstance(change, Arrival) else node.remove(change) for change in changes
     ]
-    return Plan(node.ledger, steps, node.warnings)
+    idle = [] if pools.like_kubelet else _idle_annotations(step.pod for step in steps if step.pod)
+    return Plan(node.ledger, steps, idle + node.warnings)
 
 
 def pod_label(pod: Pod) -> str:
     """A pod that is known only from saved state has no name but its UID."""
     return pod.full_name if pod.namespace else pod.uid
+
+
+def _idle_annotations(pods: Iterable[Pod]) -> list[str]:
+    """Replicas share their mistakes, so each is told once."""
+    names: dict[str, list[str]] = {}
+    for pod in pods:
+        for warning in idle_annotations(pod):
+            names.setdefault(warning, []).append(pod.full_name)
+    return [
+        f"{first} and {len(others)} more: {warning}" if others else f"{first}: {warning}"
+        for warning, (first, *others) in names.items()
+    ]
 
 
 def _init_names(pod: Pod) -> list[str]:
@@ -106,7 +120,6 @@ class _Node:
             return Step(pod.full_name, self.ledger.shared, pod, outcome)
 
         self.ledger = outcome.ledger
-        self.warnings += [f"{pod.full_name}: {warning}" for warning in outcome.warnings]
         tenant = self.ledger.tenants[pod.uid]
         if tenant.shortfalls:
             self._short.add(pod.uid)

@@ -27,6 +27,8 @@ def source_name(path: Path | str) -> str:
 def read_input(path: Path | str) -> str:
     """The text of a file, or of standard input for `-`."""
     source = source_name(path)
+    if str(path) == STANDARD_INPUT and sys.stdin is None:
+        raise InputError("is closed", remedy="pipe the text in, or name a file", source=source)
     try:
         if str(path) == STANDARD_INPUT:
             data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)

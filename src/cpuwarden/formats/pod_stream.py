@@ -21,6 +21,8 @@ _MANIFEST_SUFFIXES = (".yaml", ".yml", ".json")
 class PodStream(NamedTuple):
     changes: list[Change]
     warnings: list[str]
+    finished: set[str]
+    """The UIDs of pods that had already finished when they were listed."""
 
 
 def read_pod_stream(paths: Iterable[str]) -> PodStream:
@@ -39,7 +41,9 @@ def read_pod_stream(paths: Iterable[str]) -> PodStream:
             f"the pods are on {len(nodes)} nodes, but are planned on one; "
             "pick a node with `kubectl get pods --field-selector spec.nodeName=NODE`"
         )
-    return PodStream(sequence.changes, list(dict.fromkeys(objects.warnings + sequence.warnings)))
+    warnings = list(dict.fromkeys(objects.warnings + sequence.warnings))
+    finished = {entry.pod.uid for entry in objects.entries if entry.finished}
+    return PodStream(sequence.changes, warnings, finished)
 
 
 def _files(path: str) -> Iterable[Path | str]:
@@ -65,6 +69,8 @@ class _Sequence:
         pod = entry.pod
         if entry.event is Event.DELETED:
             self._depart(pod)
+        elif entry.event is Event.MODIFIED:
+            self._note_resize(pod)
         elif entry.finished:
             self.warnings.append(f"{entry.origin}: skipped {pod.full_name}, which has finished")
             self._gone.add(pod.uid)
@@ -74,6 +80,14 @@ class _Sequence:
         elif pod.uid not in self._objects.owners:
             for replica in self._replicas(self._with_classes(entry), entry):
                 self._arrive(replica, entry)
+
+    def _note_resize(self, pod: Pod) -> None:
+        known = self._by_uid.get(pod.uid)
+        if known and known.containers != pod.containers:
+            self.warnings.append(
+                f"{pod.full_name} was resized, but is planned at its first size; "
+                "to predict a resize, give the resized pod with --state"
+            )
 
     def _with_classes(self, entry: Entry) -> Pod:
         pod = entry.pod

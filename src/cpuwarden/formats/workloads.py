@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from cpuwarden.core.annotations import KEYS
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import Amount, Pod
 from cpuwarden.core.refusal import Reason
@@ -20,6 +21,7 @@ _POD_KINDS = ("Pod", *_REPLICATED, "DaemonSet", "Job", "CronJob")
 _BY_LOWER_CASE = {kind.lower(): kind for kind in (*_POD_KINDS, "List")}
 # Other groups reuse these kinds for other layouts, as Volcano does with Job.
 _BUILT_IN_GROUPS = ("", "apps", "batch", "extensions")
+_SETTINGS_KINDS = frozenset({"KubeletConfiguration", "WardenConfiguration", "KubeletConfig"})
 _HIGHEST_USER_PRIORITY = 1_000_000_000
 
 
@@ -71,6 +73,8 @@ class Objects:
         if skipped:
             counts = ", ".join(f"{kind[:80]} ({count})" for kind, count in skipped.most_common(20))
             self.warnings.append(f"{source}: skipped documents that are not pods or workloads: {counts}")
+        if skipped.keys() & _SETTINGS_KINDS:
+            self.warnings.append(f"{source}: its settings are not applied; give them with --config")
 
     def _take(self, event: Event | None, kind: str, item: Fields, origin: str) -> bool:
         if kind == "PriorityClass":
@@ -83,6 +87,9 @@ class Objects:
         elif kind == "Pod" and event is Event.MODIFIED:
             if item.child("status").text("phase") in ("Succeeded", "Failed"):
                 self.entries.append(Entry(_identity(item), origin, Event.DELETED))
+            elif item.child("spec").values.get("containers"):
+                pod = replace(read_pod(item.child("metadata"), item), uid=_identity(item).uid)
+                self.entries.append(Entry(pod, origin, event))
         elif kind in _POD_KINDS and _is_built_in(item) and (kind == "Pod" or event is None):
             self._take_pods(event, kind, item, origin)
         else:
@@ -110,7 +117,8 @@ class Objects:
             problem = f"the pods have more than {MAX_PLANNED_CONTAINERS:,} containers in all"
             raise InputError(problem, remedy="give the pods of one node")
         self.owners.update(owner.text("uid") for owner in metadata.children("ownerReferences"))
-        self.warnings += [f"{origin}: {warning}" for warning in misplaced_keys(spec)]
+        slips = [*misplaced_keys(spec), *_misplaced_choices(item, template, pod)]
+        self.warnings += [f"{origin}: {warning}" for warning in slips]
         name_prefix = metadata.text("generateName")
         if metadata.text("name"):
             name_prefix = "" if kind == "Pod" else f"{pod.name}-"
@@ -193,6 +201,16 @@ def _template(kind: str, item: Fields) -> tuple[Fields, int]:
     if replicas > MAX_REPLICAS:
         raise spec.error(key, f"{replicas:,} is more than {MAX_REPLICAS:,} pods", "give one node's share")
     return spec.child("template"), replicas
+
+
+def _misplaced_choices(item: Fields, template: Fields, pod: Pod) -> Iterator[str]:
+    """Our annotations among labels, or on a workload instead of its pods."""
+    metadata = template.child("metadata")
+    for holder in (metadata.child("labels"), item.child("metadata").child("annotations")):
+        for key in holder.values:
+            general = key.partition(".")[0]
+            if general in KEYS.values() and key not in pod.annotations:
+                yield f"{holder.place(key)} has no effect; move it to {metadata.place('annotations')}"
 
 
 def _identity(item: Fields) -> Pod:
