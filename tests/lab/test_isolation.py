@@ -1,6 +1,7 @@
 """`isolateHost`, `isolateIRQs` and `release` on a real kernel, systemd and irqbalance."""
 
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -61,6 +62,13 @@ def test_r13_the_host_leaves_before_the_owner_starts_and_follows_hotplug_and_the
         pinned.reaches("2,4")
         host_reaches("0-1,5-7")
         set_cpu_online(3, True)
+        host_reaches("0-1,3,5-7")
+
+        # Unseen, this leaves a v1 cpuset just as if the administrator had narrowed it.
+        run.process.send_signal(signal.SIGSTOP)
+        set_cpu_online(7, False)
+        set_cpu_online(7, True)
+        run.process.send_signal(signal.SIGCONT)
         host_reaches("0-1,3,5-7")
 
         run.configure(isolateHost=False)

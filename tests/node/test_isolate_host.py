@@ -275,3 +275,19 @@ def test_r19_release_keeps_the_system_cgroup_that_holds_daemons_off_isolated_cpu
     bare_host.fence("2-3")
     assert "/system stays" in bare_host.isolator.release()[0]
     assert bare_host.daemon_cpus == "0-5"
+
+
+@pytest.mark.parametrize(("replugged", "cpus"), [(True, "0-1,4-7"), (False, "0-1,4-6")])
+def test_r28_a_cpu_that_left_and_returned_unseen_is_told_from_the_administrators_choice(
+    tmp_path, replugged, cpus
+):
+    host = Host(tmp_path, 1)
+    folder = tmp_path / "sys/devices/system/cpu/cpu7/topology"
+    folder.mkdir(parents=True)
+    host.fence("2-3")
+    host.kernel.set_cpus("/system", "0-1,4-6")
+    if replugged:
+        folder.rename(folder.with_name("earlier"))
+        folder.mkdir()
+    assert host.fence("2-3") == []
+    assert host.daemon_cpus == cpus

@@ -87,6 +87,9 @@ def test_a_read_only_proc_gets_one_note_with_the_remedy(node):
     node.kernel.refusals = dict.fromkeys(node.kernel.masks, errno.EROFS)
     (note,) = node.steer("2-3")
     assert "writable /proc/irq" in note
+    node.kernel.writes.clear()
+    assert node.steer("2-3") == [note]
+    assert node.kernel.writes == []
 
 
 def test_an_interrupt_pinned_to_an_exclusive_cpu_stays_on_its_numa_node_and_comes_back(tmp_path):

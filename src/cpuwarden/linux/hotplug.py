@@ -1,10 +1,15 @@
-"""The kernel's word that CPUs came or went. It is only a prompt to look again."""
+"""Noticing that CPUs came or went."""
 
 import asyncio
 import errno
 import logging
+import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from cpuwarden.core.cpuset import CpuSet
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +23,23 @@ _QUIET_S = 0.25
 _LONGEST_DELAY_S = 3.0
 
 
+class Replugs:
+    """Finds CPUs that went offline and came back unseen: each return makes a new `topology` folder."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._cpus = root / "sys/devices/system/cpu"
+        self._inodes: dict[int, int] = {}
+
+    def since_last_call(self, online: CpuSet) -> CpuSet:
+        earlier, self._inodes = self._inodes, {}
+        for cpu in online:
+            with suppress(OSError):
+                self._inodes[cpu] = os.stat(f"{self._cpus}/cpu{cpu}/topology").st_ino
+        return CpuSet.of(cpu for cpu, inode in earlier.items() if self._inodes.get(cpu) != inode)
+
+
 async def watch_hotplug(on_change: Callable[[], None]) -> None:
-    """Call back once after each burst of CPU events, until cancelled."""
+    """Call back once after each burst of CPU events, until cancelled. It is only a prompt to look again."""
     try:
         with _open_uevents() as uevents:
             await follow_uevents(uevents, on_change)

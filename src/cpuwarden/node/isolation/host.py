@@ -11,12 +11,13 @@ from cpuwarden.core.settings import Settings
 from cpuwarden.core.topology import Topology
 from cpuwarden.linux.cgroupfs import Cgroups
 from cpuwarden.linux.cpusets import VANISHED, effective_cpus, read_tree
+from cpuwarden.linux.hotplug import Replugs
 from cpuwarden.linux.system_cgroup import SystemCgroup
 from cpuwarden.linux.systemd import Systemd
 from cpuwarden.node.isolation.host_masks import CgroupMask, UnitMask
 from cpuwarden.node.isolation.host_room import open_room
 from cpuwarden.node.isolation.journal import Journal
-from cpuwarden.node.isolation.masks import Mask, Reading, observe, restore_all, write_all
+from cpuwarden.node.isolation.masks import Mask, Reading, excuse_loss, observe, restore_all, write_all
 
 HOST_UNITS: Final = ("/system.slice", "/user.slice", "/init.scope", "/machine.slice")
 OWN_SYSTEM_CGROUP: Final = "/system"
@@ -39,6 +40,7 @@ class HostFence:
         self._names = names
         self._systemd = systemd
         self._root = root
+        self._replugs = Replugs(root)
         # systemd leaves v1's cpuset hierarchy alone, so using it takes no process away from its unit.
         self._uses_units = systemd is not None and cgroups.version == 2
 
@@ -55,6 +57,8 @@ class HostFence:
         # A configured system cgroup is swept by whoever keeps it: the loop, or the kubelet.
         if homes and not self._uses_units and not configured:
             notes += self._sweep()
+        if self._cgroups.version == 1 and (replugged := self._replugs.since_last_call(topology.online)):
+            excuse_loss(self._journal, replugged)
         room = cache(partial(open_room, self._cgroups, settings, topology, self._root))
         readings = []
         for path in self._cgroups_of(homes):

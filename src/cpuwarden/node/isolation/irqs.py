@@ -19,6 +19,7 @@ IRQS_PER_PASS: Final = 100
 
 _TOLD_IRQBALANCE = "irqbalance"
 _NAMED_IN_A_NOTE = 6
+_FORBIDDEN = (errno.EACCES, errno.EROFS)
 
 
 class _KernelMask(Mask):
@@ -123,7 +124,7 @@ class IrqSteering:
             cpus = _target(reading.saved.room, topology, exclusive, refuge)
             if cpus == reading.current:
                 self._failures.pop(reading.mask.name, None)
-            elif earlier.get(reading.mask.name) not in UNMOVABLE:
+            elif earlier.get(reading.mask.name) not in (*UNMOVABLE, *_FORBIDDEN):
                 self._failures.pop(reading.mask.name, None)
                 changes.append((reading.mask, cpus))
         failures = write_all(self._journal, changes)
@@ -197,7 +198,7 @@ def _target(room: CpuSet, topology: Topology, exclusive: CpuSet, refuge: CpuSet)
 def _cause(error: OSError) -> str:
     if error.errno in UNMOVABLE:
         return "the kernel fixes their CPUs, as it does for per-CPU and managed interrupts"
-    if error.errno in (errno.EACCES, errno.EROFS):
+    if error.errno in _FORBIDDEN:
         return f"{error.strerror}; isolateIRQs needs root, and a writable /proc/irq and /sys"
     return f"{error.strerror}; it will be tried again"
 

@@ -60,6 +60,13 @@ def observe(journal: Journal, mask: Mask) -> Reading:
     return Reading(mask, current, journal.masks[mask.name], overwritten=False)
 
 
+def excuse_loss(journal: Journal, cpus: CpuSet) -> None:
+    """The kernel itself took these CPUs out of the masks, which must not pass for somebody's choice."""
+    for name, saved in journal.masks.items():
+        trimmed = {expected - cpus for expected in saved.expected}
+        journal.masks[name] = replace(saved, expected=saved.expected | trimmed)
+
+
 def write_all(journal: Journal, changes: Iterable[tuple[Mask, CpuSet]]) -> Mapping[str, OSError]:
     """Write in order, and return the failures by name. Raises, with nothing written, if it cannot save."""
     changes = list(changes)
