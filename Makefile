@@ -3,7 +3,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 
 JOBS ?= 2
-BENCHMARKS ?= admission plan agent scheduler latency
+BENCHMARKS ?= admission kubelet plan scale agent scheduler latency overlap
 
 .PHONY: run test check lab lab-full cluster-test bench soak
 
@@ -33,6 +33,7 @@ bench: $(VENV)
 
 soak: $(VENV)
 	$(BIN)/python -m tests.soak
+	$(BIN)/python -m lab --jobs $(JOBS) tests/lab/test_soak.py
 
 $(VENV): requirements.txt
 	$(PYTHON) -m venv .venv

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import os
 import tarfile
 
 import pytest
@@ -127,3 +128,19 @@ def test_damaged_nodes_and_captures_raise_only_our_error():
     assert json.loads(facts)["processes"]
     assert len(list(reports(topology | files for files in damaged_files(others, 150)))) > 50
     assert len(list(reports(node.files | {FACTS_PATH: text} for text in damaged(facts, 300)))) > 5
+
+
+def test_a_manager_whose_root_this_user_may_not_enter_is_no_crash(tmp_path, monkeypatch):
+    realpath = os.path.realpath
+
+    def as_an_ordinary_user(path, **options):
+        if str(path).startswith("/proc/"):
+            raise PermissionError(path)
+        return realpath(path, **options)
+
+    node = sick_node(2)
+    node.process("cpuwarden", argv=["cpuwarden", "run", "--state-dir=/private/state"])
+    folder = node.save(tmp_path)
+    expected = doctor("--machine", folder, "--state-dir", "/other")
+    monkeypatch.setattr("os.path.realpath", as_an_ordinary_user)
+    assert doctor("--machine", folder, "--state-dir", "/other") == expected

@@ -165,6 +165,24 @@ def test_the_routes_and_the_socket_tell_the_same_story(host):
     asyncio.run(scenario())
 
 
+def test_passes_that_keep_failing_show_in_the_status_and_the_health(host, monkeypatch):
+    async def scenario():
+        async with host.agent() as service:
+            await eventually(lambda: service.status().ready)
+            with monkeypatch.context() as patch:
+                patch.setattr(service.loop.manager, "reconcile", lambda thorough: 1 / 0)
+                while service.loop.healthy:
+                    service.loop.look_everywhere()
+                    await asyncio.sleep(0.01)
+                assert (await host.get("/healthz"))[0] == 503
+                assert "ZeroDivisionError" in service.status().notes[0]
+            service.loop.look_everywhere()
+            await eventually(lambda: service.loop.healthy)
+            assert (await host.get("/healthz"))[0] == 200
+
+    asyncio.run(asyncio.wait_for(scenario(), 60))
+
+
 def test_systemd_hears_that_it_is_ready_and_alive(host, monkeypatch):
     async def scenario():
         async with host.agent():

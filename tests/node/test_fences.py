@@ -1,6 +1,8 @@
 """What the manager writes to the cgroup tree."""
 
 import errno
+import os
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +10,8 @@ from cpuwarden.core.notices import NoticeKind
 from cpuwarden.core.pods import Qos
 from cpuwarden.core.refusal import Reason
 from cpuwarden.core.settings import PolicyOption
+from cpuwarden.node import cgroup_enforcer
+from cpuwarden.runtimes.contract import Instance, Phase
 from tests.support.builders import (
     CRITICAL,
     best_effort,
@@ -285,3 +289,56 @@ def test_a_cgroup_that_vanishes_in_mid_pass_is_no_fault(make_node):
     node.add(guaranteed("g", 2))
     assert node.cpus("g") == "1-2"
     assert not node.manager.troubles.current
+
+
+def test_a_child_cgroup_may_have_any_bytes_in_its_name(make_node):
+    node = make_node()
+    node.add(best_effort("b"))
+    child = node.make_child("b", "app", os.fsdecode(b"caf\xe9%41"), "1-2")
+    node.manager.reconcile()
+    node.add(guaranteed("g", 2))
+    node.restart()
+    node.remove("g")
+    assert [str(node.kernel.effective(child)), node.manager.troubles.current] == ["1-2", ()]
+
+
+def test_a_shared_sibling_starts_although_the_pool_shrank_since_its_creation(tmp_path, version):
+    node = FakeNode(tmp_path, version, agent=True)
+    node.add(pod("p", container(2), container(0.5, "helper")), start=False)
+    node.start("p", "app")
+    assert node.start("p", "helper", meanwhile=lambda: node.add(guaranteed("g", 2))) is None
+    assert node.cpus("p", "helper") == "0,5-7"
+
+
+def test_a_resize_that_ends_the_pinning_gives_the_new_quota(make_node):
+    node = make_node()
+    node.add(guaranteed("g", 2))
+    node.set_quota(node.sandboxes["g"].cgroup, 350000)
+    node.check()
+    node.resize(guaranteed("g", 3.5))
+    assert node.quota(node.sandboxes["g"].cgroup) == node.quota(node.running("g").cgroup) == 350000
+
+
+def test_a_container_that_runs_outside_its_cgroup_is_degraded_and_its_pod_keeps_its_quota(tmp_path, version):
+    node = FakeNode(tmp_path, version, agent=True)
+    node.add(guaranteed("g", 2), start=False)
+    cgroup = node.sandboxes["g"].cgroup
+    instance = Instance("sandboxed", "g", "app", f"{cgroup}/sandboxed", Phase.CREATED)
+    node.manager.place(instance)
+    assert node.manager.confirm(instance) is None
+    node.manager.update_container(replace(instance, phase=Phase.RUNNING))
+    node.manager.reconcile()
+    assert [node.row("g").state, node.quota(cgroup)] == ["degraded", 200000]
+
+
+def test_slices_that_do_not_fit_a_reply_are_set_afterwards_even_by_another_process(tmp_path, monkeypatch):
+    node = FakeNode(tmp_path, 2, agent=True, systemd=True)
+    node.add(best_effort("b"))
+    with monkeypatch.context() as patch:
+        patch.setattr(cgroup_enforcer, "_SYSTEMD_BUDGET_S", -1)
+        node.systemd.units_set.clear()
+        node.add(guaranteed("g", 2))
+        assert [node.cpus("b"), node.systemd.units_set] == ["0,3-7", []]
+    node.restart()
+    node.systemd.reload()
+    assert [node.cpus("b"), node.quota(node.sandboxes["g"].cgroup)] == ["0,3-7", None]

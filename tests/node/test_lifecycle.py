@@ -1,5 +1,7 @@
 """CPUs follow pods and containers as they come and go."""
 
+import pytest
+
 from cpuwarden.core.notices import NoticeKind
 from cpuwarden.core.pods import Role
 from cpuwarden.core.refusal import Reason
@@ -130,12 +132,16 @@ def test_under_the_agent_a_critical_pod_runs_shared_and_is_pinned_when_there_is_
     assert node.quota(node.running("critical").cgroup) is None
 
 
-def test_a_container_that_was_found_running_without_cpus_may_restart(tmp_path):
+@pytest.mark.parametrize("agent_restarts", [False, True])
+def test_a_container_that_was_found_running_without_cpus_may_restart(tmp_path, agent_restarts):
     node = FakeNode(tmp_path, agent=True)
     node.add(guaranteed("six", 6))
     node.add_unseen(guaranteed("found", 4))
     node.restart()
-    node.forget(node.exit("found", "app", code=1))
+    dead = node.exit("found", "app", code=1)
+    if agent_restarts:
+        node.restart()
+    node.forget(dead)
     assert node.start("found", "app") is None
     assert node.row("found").state == "degraded"
 

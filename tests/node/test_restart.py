@@ -3,6 +3,7 @@
 import errno
 import itertools
 import json
+import threading
 
 import pytest
 
@@ -35,6 +36,7 @@ FORMAT_1 = {
         "driver": "systemd",
         "choices": {"/k/p/c/child": {"cpus": None, "expected": ["0,3-7", "0-7"]}},
         "lifted_quotas": {"/k/p": {"quota_us": 200000, "period_us": 100000}},
+        "slices_behind": ["/k/p"],
     },
 }
 
@@ -153,6 +155,21 @@ def test_a_full_disk_stops_nothing_and_is_reported_once(make_node, monkeypatch, 
     assert len([record for record in caplog.records if "No space left" in record.message]) == 1
     node.check()
     assert json.loads((node.state_dir / "state.json").read_text())["pods"]["g"]["cpus"] == {"app": "1-2"}
+
+
+def test_a_disk_that_stalls_holds_up_no_container(tmp_path, monkeypatch):
+    node = FakeNode(tmp_path, agent=True)
+    disk_answers = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(state, "write_atomically", lambda path, data: disk_answers.wait(60))
+        try:
+            node.add(guaranteed("g", 2))
+            assert node.cpus("g") == "1-2"
+        finally:
+            disk_answers.set()
+    node.manager.forget_everything()
+    node.check()
+    assert "g" in json.loads((tmp_path / "state.json").read_text())["pods"]
 
 
 def test_a_second_manager_on_the_state_folder_is_refused(tmp_path):

@@ -245,7 +245,14 @@ class Campaign:
         if self.vanishing in self.node.sandboxes:
             self.node.drop(self.vanishing)
         assert cgroup.startswith(self.node.names.kubepods), f"{cgroup} is not ours"
-        assert name in ("cpuset.cpus", "cpu.max", "cpu.cfs_quota_us", "tasks", "cgroup.subtree_control")
+        assert name in (
+            "cpuset.cpus",
+            "cpuset.mems",
+            "cpu.max",
+            "cpu.cfs_quota_us",
+            "tasks",
+            "cgroup.subtree_control",
+        )
         self._before = self._trespasses()
 
     def _after_write(self, cgroup, name, value):

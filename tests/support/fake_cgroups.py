@@ -216,15 +216,15 @@ class FakeKernel:
     def create(self, cgroup, cpus=None):
         """Make a cgroup and its missing parents as runc does; on v1 each starts as a copy of its parent."""
         parent = posixpath.dirname(cgroup)
-        if not self.cpuset.exists(cgroup):
+        if missing := [tree for tree in self._trees if not tree.exists(cgroup)]:
             self.create(parent)
-            for tree in self._trees:
+            for tree in missing:
                 tree.make(cgroup)
-            if self.version == 1:
+            if self.version == 2:
+                self.cpuset.groups[parent].handed_down |= {"cpuset", "cpu", "memory"}
+            elif self.cpuset in missing:
                 self.cpuset.store(cgroup, "cpuset.mems", "0")
                 self.cpuset.store(cgroup, "cpuset.cpus", str(self.cpuset.effective(parent)))
-            else:
-                self.cpuset.groups[parent].handed_down |= {"cpuset", "cpu", "memory"}
         if cpus is not None:
             self.set_cpus(cgroup, cpus)
 
@@ -236,10 +236,12 @@ class FakeKernel:
         """End its tasks and remove it with all that is beneath it."""
         for child in self.cpuset.children(cgroup):
             self.destroy(child)
-        tasks = set().union(*(tree.group(cgroup).tasks for tree in self._trees))
+        trees = [tree for tree in self._trees if tree.exists(cgroup)]
+        tasks = set().union(*(tree.group(cgroup).tasks for tree in trees))
         for tree in self._trees:
             for task in tasks:
                 tree.detach(task)
+        for tree in trees:
             tree.remove(cgroup)
 
     def start_task(self, cgroup, task):

@@ -180,13 +180,14 @@ class FakeNode:
                 self.exit(uid, container.name)
         self.manager.reconcile(thorough=False)
 
-    def start(self, uid, name):
-        """Returns the refusal, if there is one."""
+    def start(self, uid, name, *, meanwhile=lambda: None):
+        """Returns the refusal, if there is one. `meanwhile` happens between its creation and its start."""
         instance = self._new_instance(uid, name)
         placement = self.manager.place(instance)
         if isinstance(placement, Refusal):
             return placement
         self.placements[uid, name] = placement
+        meanwhile()
         instance = self._create(instance, placement.cpus, lift_quota=placement.lift_quota)
         if refusal := self.manager.confirm(instance):
             self.kernel.destroy(instance.cgroup)

@@ -214,6 +214,7 @@ class FakeRuntime:
     async def start(self, container):
         self.kernel.create(container.cgroup)
         self._apply_spec(container)
+        self.kernel.start_task(container.cgroup, container.serial)
         await self.send("StartContainer", container.pod, container)
         container.state = "running"
         await self.send("PostStartContainer", container.pod, container)

@@ -7,6 +7,7 @@ import click
 from cpuwarden.cli.doctor import found_state_dir_option
 from cpuwarden.cli.options import config_option
 from cpuwarden.cli.output import print_warnings, printable
+from cpuwarden.cli.paths import GivenPath
 from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.capture import capture_node
 from cpuwarden.doctor.gather import gather
@@ -16,12 +17,12 @@ from cpuwarden.linux.machine import load_machine
 
 
 @click.command()
-@click.argument("file", type=click.Path(readable=False, dir_okay=False, allow_dash=True))
+@click.argument("file", type=GivenPath(readable=False, dir_okay=False, allow_dash=True))
 @click.option(
     "--machine",
     "machine_spec",
     metavar="FOLDER",
-    type=click.Path(readable=False),
+    type=GivenPath(readable=False),
     help="Where the node's files are, such as /host in a container.  [default: /]",
 )
 @config_option

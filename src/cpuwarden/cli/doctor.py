@@ -8,6 +8,7 @@ import click
 
 from cpuwarden.cli.options import config_option
 from cpuwarden.cli.output import print_json, print_warnings
+from cpuwarden.cli.paths import GivenPath
 from cpuwarden.cli.topology import machine_option
 from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.checks import examine
@@ -22,7 +23,7 @@ EXIT_ERROR_FOUND = 1
 found_state_dir_option = click.option(
     "--state-dir",
     metavar="D",
-    type=click.Path(readable=False, file_okay=False, resolve_path=True),
+    type=GivenPath(readable=False, file_okay=False, resolve_path=True),
     help="cpuwarden's state folder.  [default: that of the running cpuwarden, else /var/lib/cpuwarden]",
 )
 
@@ -34,7 +35,7 @@ found_state_dir_option = click.option(
 @click.option(
     "--log",
     metavar="FILE",
-    type=click.Path(readable=False, allow_dash=True),
+    type=GivenPath(readable=False, allow_dash=True),
     help="Explain a kubelet or runtime log; - is standard input. Given alone, only the log is read.",
 )
 @click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True)

@@ -1,8 +1,13 @@
 """The command group, and the one place where errors become exit statuses."""
 
+import errno
 import gc
 import importlib
+import io
+import os
+import signal
 import sys
+from typing import NoReturn
 
 import click
 
@@ -11,6 +16,8 @@ from cpuwarden.cli.output import printable
 from cpuwarden.core.errors import WardenError
 
 EXIT_BAD_INPUT = 2
+# As the shell reports for other tools. Click's own choice, 1, would read as a refused pod.
+EXIT_CLOSED_PIPE = 128 + signal.SIGPIPE
 
 # Each is a module of this package with a click command of the same name.
 _COMMANDS = ("run", "agent", "status", "release", "topology", "plan", "doctor", "capture", "scheduler")
@@ -39,8 +46,30 @@ class _LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except WardenError as error:
-            click.echo(f"error: {printable(str(error))}", err=True)
+            _complain(str(error))
             sys.exit(EXIT_BAD_INPUT)
+        except BrokenPipeError:
+            _abandon_output(EXIT_CLOSED_PIPE)
+        except PermissionError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            _complain(f"{place}{error.strerror}; run this as its owner, or with sudo")
+            sys.exit(EXIT_BAD_INPUT)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            place = error.filename or "standard output"
+            _complain(f"{place}: cannot be written: {error.strerror}; make room")
+            _abandon_output(EXIT_BAD_INPUT)
+
+
+def _complain(message: str) -> None:
+    click.echo(f"error: {printable(message)}", err=True)
+
+
+def _abandon_output(status: int) -> NoReturn:
+    """What is still buffered would fail again at exit, and change the status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(status)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -50,4 +79,7 @@ def cpuwarden() -> None:
 
 
 def main() -> None:
+    # Logs and names can hold characters that the locale lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     cpuwarden(prog_name="cpuwarden")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from cpuwarden.cli.paths import GivenPath
 from cpuwarden.formats.address import Address, parse_address
 
 
@@ -18,12 +19,12 @@ def _address(context: click.Context, parameter: click.Parameter, text: str | Non
     return None if text is None else parse_address(text, "--listen")
 
 
-PATH = click.Path(path_type=Path, readable=False)
+PATH = GivenPath(path_type=Path, readable=False)
 
 state_dir_option = click.option(
     "--state-dir",
     metavar="D",
-    type=click.Path(path_type=Path, file_okay=False, readable=False, resolve_path=True),
+    type=GivenPath(path_type=Path, file_okay=False, readable=False, resolve_path=True),
     default=_default_state_dir,
     help="The folder with the state, lock, logs and socket.  "
     "[default: /var/lib/cpuwarden for root, else ~/.local/state/cpuwarden]",
@@ -44,7 +45,7 @@ listen_option = click.option(
 host_root_option = click.option(
     "--host-root",
     metavar="PATH",
-    type=click.Path(path_type=Path, exists=True, file_okay=False),
+    type=GivenPath(path_type=Path, exists=True, file_okay=False),
     default="/",
     help="In a container: where the host's files are mounted, for finding the kubelet.",
 )

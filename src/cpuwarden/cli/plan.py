@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from cpuwarden.cli.output import print_json, print_warnings
+from cpuwarden.cli.paths import GivenPath
 from cpuwarden.cli.topology import machine_option
 from cpuwarden.cli.views.plan_json import plan_document
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
@@ -27,7 +28,7 @@ from cpuwarden.node.handover import kubelet_checkpoint
 
 EXIT_REFUSED = 1
 
-_INPUT = click.Path(readable=False, allow_dash=True)
+_INPUT = GivenPath(readable=False, allow_dash=True)
 
 
 @click.command()
@@ -45,7 +46,7 @@ _INPUT = click.Path(readable=False, allow_dash=True)
 @click.option(
     "--write-state",
     metavar="FILE",
-    type=click.Path(readable=False),
+    type=GivenPath(readable=False),
     help="Save the outcome as a cpu_manager_state that the kubelet accepts.",
 )
 @click.option("-o", "--output", type=click.Choice(["text", "json", "svg"]), default="text", show_default=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from cpuwarden.cli.paths import GivenPath
 from cpuwarden.cluster.credentials import find_credentials
 from cpuwarden.cluster.extender_server import parse_loopback, serve
 from cpuwarden.core.errors import WardenError
@@ -24,7 +25,7 @@ from cpuwarden.node.logs import start_logging
 )
 @click.option(
     "--kubeconfig",
-    type=click.Path(path_type=Path, readable=False),
+    type=GivenPath(path_type=Path, readable=False),
     help="How to reach the API server.  [default: the pod's service account]",
 )
 def scheduler(listen: str, kubeconfig: Path | None) -> None:

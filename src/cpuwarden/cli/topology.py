@@ -3,6 +3,7 @@
 import click
 
 from cpuwarden.cli.output import print_json, print_warnings
+from cpuwarden.cli.paths import GivenPath
 from cpuwarden.core.topology import Topology
 from cpuwarden.linux.machine import load_machine
 
@@ -10,7 +11,7 @@ machine_option = click.option(
     "--machine",
     "machine_spec",
     metavar="M",
-    type=click.Path(readable=False, allow_dash=True),
+    type=GivenPath(readable=False, allow_dash=True),
     help="A folder or .tar.gz with sys/ and proc/, saved `lscpu -p` or `lscpu -e` output, cAdvisor JSON, "
     "or a shape such as sockets=2,cores=10,threads=2.  [default: this host]",
 )

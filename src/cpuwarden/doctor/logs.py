@@ -3,7 +3,6 @@
 import codecs
 import io
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO, cast
@@ -12,7 +11,7 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.findings import Cause, Finding, Report, Severity, gravest_first
 from cpuwarden.doctor.log_signs import KEYWORDS, OTHER_SUBJECTS, SIGNS
 from cpuwarden.doctor.remedies import fix_lookalike
-from cpuwarden.formats.documents import STANDARD_INPUT, source_name, unreadable
+from cpuwarden.formats.documents import STANDARD_INPUT, source_name, standard_input, unreadable
 from cpuwarden.formats.settings import settings_from_fields
 
 MAX_LINE_LENGTH = 65536
@@ -43,7 +42,7 @@ class _Sighting:
 def explain_log(path: str) -> list[Finding]:
     try:
         if path == STANDARD_INPUT:
-            return explain_lines(_lines(sys.stdin.buffer))
+            return explain_lines(_lines(standard_input()))
         with open(path, "rb") as stream:
             return explain_lines(_lines(stream))
     except OSError as error:

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import BinaryIO
 
 from cpuwarden.core.errors import InputError
 from cpuwarden.formats.limits import MAX_FILE_BYTES, MAX_FOLDER_FILES, MAX_NESTING, MAX_VALUES
@@ -24,14 +25,18 @@ def source_name(path: Path | str) -> str:
     return "standard input" if str(path) == STANDARD_INPUT else str(path)
 
 
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise InputError("is closed", remedy="pipe the text in, or name a file", source="standard input")
+    return sys.stdin.buffer
+
+
 def read_input(path: Path | str) -> str:
     """The text of a file, or of standard input for `-`."""
     source = source_name(path)
-    if str(path) == STANDARD_INPUT and sys.stdin is None:
-        raise InputError("is closed", remedy="pipe the text in, or name a file", source=source)
     try:
         if str(path) == STANDARD_INPUT:
-            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+            data = standard_input().read(MAX_FILE_BYTES + 1)
         else:
             with open(path, "rb") as file:
                 data = file.read(MAX_FILE_BYTES + 1)

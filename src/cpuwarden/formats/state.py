@@ -40,8 +40,10 @@ class SavedTree(msgspec.Struct, frozen=True):
     root: str
     driver: CgroupDriver
     choices: dict[str, SavedChoice] = {}
-    """What workloads chose for their own child cgroups, by path."""
+    """What workloads chose for their own child cgroups, by percent-encoded path."""
     lifted_quotas: dict[str, SavedQuota] = {}
+    slices_behind: list[str] = []
+    """Slices whose files have values that systemd has not been told."""
 
 
 class SavedState(msgspec.Struct, frozen=True, kw_only=True):

@@ -3,9 +3,10 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from cpuwarden.core.errors import WardenError
+from cpuwarden.linux.cgroupfs import Cgroups, MountedHierarchy
 
 
 @contextmanager
@@ -23,3 +24,11 @@ def lock_root_cgroup(folder: str, cgroup: str) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def lock_existing_root(cgroups: Cgroups, cgroup: str) -> AbstractContextManager[None]:
+    """The same for a root that is somebody else's to create, and so may be missing."""
+    tree = cgroups.cpuset
+    if isinstance(tree, MountedHierarchy) and tree.exists(cgroup):
+        return lock_root_cgroup(tree.folder(cgroup), cgroup)
+    return nullcontext()

@@ -26,7 +26,8 @@ def read_cgroup(cgroups: Cgroups, path: str, parent: Cgroup | None = None) -> Cg
         else:
             effective = _parse(cgroups.cpuset.read(path, cgroups.effective_cpus_file))
     except OSError as error:
-        if error.errno in VANISHED:
+        # Where the file is missing, a workload can give its name to a child cgroup.
+        if error.errno in (*VANISHED, errno.EISDIR):
             return None
         raise
     return Cgroup(path, configured, effective, [])
@@ -74,7 +75,7 @@ def _children(hierarchy: Hierarchy, path: str) -> list[str]:
     try:
         return hierarchy.children(path)
     except OSError as error:
-        if error.errno in VANISHED:
+        if error.errno in (*VANISHED, errno.ENAMETOOLONG):
             return []
         raise
 

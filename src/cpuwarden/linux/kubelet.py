@@ -79,6 +79,10 @@ def _contents(found: KubeletSettings) -> list[str]:
     return [tree.read(path) or "/".join(tree.names(path)) for path in paths]
 
 
+def kubelet_names(kubelet: KubeletSettings) -> CgroupNames:
+    return CgroupNames.for_setting(kubelet.settings.cgroup_driver, kubelet.settings.cgroup_root)
+
+
 def _find_process(root: Path) -> _Process | None:
     tree = FolderTree(root)
     for pid in sorted(int(name) for name in tree.names("/proc") if name.isdigit()):

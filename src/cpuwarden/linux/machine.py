@@ -2,7 +2,6 @@
 
 import io
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -12,7 +11,7 @@ from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import Settings
 from cpuwarden.core.topology import Topology
-from cpuwarden.formats.documents import STANDARD_INPUT, decode_text, source_name, unreadable
+from cpuwarden.formats.documents import STANDARD_INPUT, decode_text, source_name, standard_input, unreadable
 from cpuwarden.formats.limits import MAX_FILE_BYTES
 from cpuwarden.formats.lscpu import looks_like_lscpu, parse_lscpu
 from cpuwarden.formats.shape import parse_shape
@@ -76,7 +75,7 @@ def machine_in(tree: FileTree) -> Machine:
 def _load_file(spec: str) -> Machine:
     try:
         if spec == STANDARD_INPUT:
-            return _load_stream(io.BufferedReader(cast(io.RawIOBase, sys.stdin.buffer)), spec)
+            return _load_stream(io.BufferedReader(cast(io.RawIOBase, standard_input())), spec)
         with open(spec, "rb") as stream:
             return _load_stream(stream, spec)
     except (FileNotFoundError, ValueError) as error:

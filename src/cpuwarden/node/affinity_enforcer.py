@@ -32,6 +32,9 @@ class AffinityEnforcer:
         own, root = _affinity(os.getpid()), self._root_cgroup_cpus()
         return own & root if own and root else own
 
+    def make_leaf(self, instance: Instance, cpus: CpuSet) -> bool:
+        return False
+
     def effective(self, instance: Instance) -> CpuSet | None:
         if instance.pid is None:
             return None

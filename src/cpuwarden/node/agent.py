@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from cpuwarden.core.cgroup_names import CgroupNames
 from cpuwarden.core.errors import WardenError
 from cpuwarden.core.pods import Pod
 from cpuwarden.core.settings import CpuPolicy, Settings
 from cpuwarden.formats.settings import KubeletSettings, load_agent_settings
 from cpuwarden.formats.status import Status
-from cpuwarden.linux.cgroup_lock import lock_root_cgroup
+from cpuwarden.linux.cgroup_lock import lock_existing_root
 from cpuwarden.linux.cgroup_mounts import find_cgroups
-from cpuwarden.linux.cgroupfs import Cgroups, MountedHierarchy
-from cpuwarden.linux.kubelet import KubeletFinder
+from cpuwarden.linux.cgroupfs import Cgroups
+from cpuwarden.linux.kubelet import KubeletFinder, kubelet_names
 from cpuwarden.linux.systemd import Systemd, booted_with_systemd
 from cpuwarden.node.announcer import Listener
 from cpuwarden.node.cgroup_enforcer import CgroupEnforcer
@@ -89,10 +88,6 @@ def require_cgroups() -> Cgroups:
         remedy = "enable it; in a container, mount the host's /sys/fs/cgroup"
         raise WardenError("the cpuset cgroup controller is not mounted", remedy=remedy)
     return cgroups
-
-
-def kubelet_names(kubelet: KubeletSettings) -> CgroupNames:
-    return CgroupNames.for_setting(kubelet.settings.cgroup_driver, kubelet.settings.cgroup_root)
 
 
 class Agent:
@@ -174,8 +169,7 @@ class Agent:
     def _make_loop(self, kubelet: KubeletSettings, stack: ExitStack) -> Loop:
         options, service, cgroups = self._options, self._service, self._cgroups
         names = kubelet_names(kubelet)
-        if isinstance(cgroups.cpuset, MountedHierarchy) and cgroups.cpuset.exists(names.root):
-            stack.enter_context(lock_root_cgroup(cgroups.cpuset.folder(names.root), names.root))
+        stack.enter_context(lock_existing_root(cgroups, names.root))
         systemd = None
         if booted_with_systemd():
             systemd = stack.enter_context(

@@ -39,6 +39,8 @@ class Book:
             self.put_pod(sandbox)
         for instance in instances:
             self.put_instance(instance)
+            if instance.phase is Phase.EXITED and instance.pod_uid in self.sandboxes:
+                self.have_run.add((instance.pod_uid, instance.name))
 
     def put_pod(self, sandbox: Sandbox) -> None:
         if self.sandboxes.get(sandbox.pod.uid) != sandbox:

@@ -7,9 +7,9 @@ from cpuwarden.core.cgroup_names import CgroupNames, is_within
 from cpuwarden.core.cgroup_tree import Needs, PinnedPod
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.pods import Qos
-from cpuwarden.core.settings import CgroupDriver
 from cpuwarden.formats.state import SavedTree
 from cpuwarden.linux.cgroup_limits import Limits
+from cpuwarden.linux.cgroup_setup import make_cgroup, processes_in
 from cpuwarden.linux.cgroupfs import Cgroups
 from cpuwarden.linux.cpusets import effective_cpus, read_cgroup
 from cpuwarden.linux.systemd import Systemd
@@ -17,8 +17,17 @@ from cpuwarden.node.book import Book
 from cpuwarden.node.enforcement import Fault, Outcome
 from cpuwarden.node.fences import Fences
 from cpuwarden.node.quotas import Quotas
-from cpuwarden.runtimes.contract import Instance
+from cpuwarden.node.slices import Slices
+from cpuwarden.runtimes.contract import Instance, Phase
 from cpuwarden.runtimes.process.limits import container_limits, pod_limits
+
+# A reply is due within 2 s, and a pass may have a slice to set for each Guaranteed pod.
+_SYSTEMD_BUDGET_S = 0.4
+
+_NO_PROCESS = (
+    "no process has been seen in its cgroup, so its CPUs are held but not used; a sandboxed runtime "
+    "such as gVisor or Kata cannot be pinned: annotate the pod with cpuwarden/cpus: shared"
+)
 
 
 class CgroupEnforcer:
@@ -36,10 +45,10 @@ class CgroupEnforcer:
         self._cgroups = cgroups
         self._names = names
         self._owns_kubepods = owns_kubepods
-        self._fences = Fences(cgroups, names, systemd, saved.choices)
-        self._quotas = Quotas(
-            cgroups, systemd if names.driver is CgroupDriver.SYSTEMD else None, saved.lifted_quotas
-        )
+        self._slices = Slices(cgroups, names, systemd, saved.slices_behind)
+        self._fences = Fences(cgroups, names, self._slices, saved.choices)
+        self._quotas = Quotas(cgroups, self._slices, saved.lifted_quotas)
+        self._inhabited: set[str] = set()
         self._burstable_fence_open = False
         self._known_pods: set[str] = set()
 
@@ -49,7 +58,7 @@ class CgroupEnforcer:
 
     @property
     def caveats(self) -> list[str]:
-        caveats = [self._fences.systemd_trouble] if self._fences.systemd_trouble else []
+        caveats = [self._slices.trouble] if self._slices.trouble else []
         if self._burstable_fence_open:
             caveats.append(
                 "a Burstable pod holds exclusive CPUs, so Burstable pods that start while cpuwarden "
@@ -59,11 +68,24 @@ class CgroupEnforcer:
 
     @property
     def saved(self) -> SavedTree:
-        names = self._names
-        return SavedTree(names.root, names.driver, self._fences.saved_choices, dict(self._quotas.lifted))
+        choices, lifted = self._fences.saved_choices, dict(self._quotas.lifted)
+        return SavedTree(self._names.root, self._names.driver, choices, lifted, self._slices.behind)
 
     def root_cpus(self) -> CpuSet | None:
         return effective_cpus(self._cgroups, self._names.root)
+
+    def make_leaf(self, instance: Instance, cpus: CpuSet) -> bool:
+        """The pool can shrink before runc writes it, and v1 would then fail the container's start.
+
+        runc leaves a cpuset that it finds alone, so we make the cgroup and keep it current.
+        """
+        if self._cgroups.version == 2 or self._owns_kubepods or not self._manages(instance.cgroup):
+            return False
+        try:
+            make_cgroup(self._cgroups, self._cgroups.cpuset, instance.cgroup, cpus)
+        except OSError:
+            return False
+        return True
 
     def effective(self, instance: Instance) -> CpuSet | None:
         exists = instance.cgroup and self._cgroups.cpuset.exists(instance.cgroup)
@@ -79,9 +101,11 @@ class CgroupEnforcer:
 
     def throttled(self, book: Book) -> list[str]:
         """The cgroups whose quotas a pass would lift."""
+        self._find_inhabited(book)
         return sorted(self._quotas.present(self._unthrottled(book)))
 
     def enforce(self, book: Book, save: Callable[[], None], *, thorough: bool) -> Outcome:
+        self._slices.allow(_SYSTEMD_BUDGET_S)
         needs = self._needs(book)
         burstable = self._names.qos(Qos.BURSTABLE)
         self._burstable_fence_open = any(is_within(path, burstable) for path in needs.pinned_pods)
@@ -91,7 +115,10 @@ class CgroupEnforcer:
             message = f"cannot read the cgroups: {error}"
             outcome = Outcome([Fault(self._names.kubepods, book.ledger.exclusive, message)])
         outcome.drifted = self._of_lasting_cgroups(outcome.drifted, book)
-        self._quotas.enforce(self._unthrottled(book), save, outcome)
+        outcome.faults += [Fault(it.cgroup, NO_CPUS, _NO_PROCESS) for it in self._find_inhabited(book)]
+        self._enforce_quotas(book, save, outcome)
+        self._slices.catch_up()
+        outcome.unfinished = bool(self._slices.behind) and not self._slices.trouble
         outcome.faults += [
             Fault(sandbox.cgroup, NO_CPUS, self._outside_message(sandbox.cgroup))
             for sandbox in book.sandboxes.values()
@@ -126,14 +153,52 @@ class CgroupEnforcer:
         version, usable = self._cgroups.version, ledger.pools.usable
         return Needs(self._names, version, usable, ledger.shared, pinned_pods, self._owns_kubepods)
 
+    def _find_inhabited(self, book: Book) -> list[Instance]:
+        """Note the pinned containers whose cgroups have had a process, and return the running others."""
+        pinned = [
+            instance
+            for uid, tenant in book.holders()
+            for instance in book.instances_of(uid)
+            if instance.name in tenant.grants
+        ]
+        self._inhabited = {it.id for it in pinned if it.id in self._inhabited or self._has_processes(it)}
+        return [it for it in pinned if it.phase is Phase.RUNNING and it.id not in self._inhabited]
+
+    def _has_processes(self, instance: Instance) -> bool:
+        tree, path = self._cgroups.cpuset, instance.cgroup
+        try:
+            return tree.exists(path) and bool(processes_in(tree, path) or tree.children(path))
+        except OSError:
+            return False
+
+    def _enforce_quotas(self, book: Book, save: Callable[[], None], outcome: Outcome) -> None:
+        unthrottled = self._unthrottled(book)
+        self._quotas.lift(unthrottled, save, outcome)
+        if ended := self._quotas.lifted.keys() - unthrottled.keys():
+            # A resize can be what ended the pinning, so the saved quota may be out of date.
+            due: dict[str, Limits] = {}
+            for uid, sandbox in book.sandboxes.items():
+                if sandbox.cgroup in ended or any(it.cgroup in ended for it in book.instances_of(uid)):
+                    due |= _usual_limits(book, uid, book.instances_of(uid))
+            self._quotas.restore(ended, due, outcome)
+
     def _unthrottled(self, book: Book) -> dict[str, Limits]:
         """The cgroups that must have no quota, with the limits that each would have otherwise."""
-        settings = book.ledger.pools.settings
-        limits = {}
+        limits: dict[str, Limits] = {}
         for uid, tenant in book.holders():
-            limits[book.sandboxes[uid].cgroup] = pod_limits(tenant.pod, settings, lift_quota=False)
-            for instance in book.instances_of(uid):
-                container = tenant.pod.container(instance.name)
-                if container and instance.name in tenant.grants:
-                    limits[instance.cgroup] = container_limits(container, settings, lift_quota=False)
+            pinned = [instance for instance in book.instances_of(uid) if instance.name in tenant.grants]
+            # Where a sandbox runs everything beside the pause process, the pod's quota is its only limit.
+            pod_cgroup = book.sandboxes[uid].cgroup
+            if pod_cgroup in self._quotas.lifted or any(it.id in self._inhabited for it in pinned):
+                limits |= _usual_limits(book, uid, pinned)
         return {path: usual for path, usual in limits.items() if self._manages(path)}
+
+
+def _usual_limits(book: Book, uid: str, instances: list[Instance]) -> dict[str, Limits]:
+    """What a pod and these instances of it would be given if nothing were pinned, by cgroup."""
+    sandbox, settings = book.sandboxes[uid], book.ledger.pools.settings
+    limits = {sandbox.cgroup: pod_limits(sandbox.pod, settings, lift_quota=False)}
+    for instance in instances:
+        if container := sandbox.pod.container(instance.name):
+            limits[instance.cgroup] = container_limits(container, settings, lift_quota=False)
+    return limits

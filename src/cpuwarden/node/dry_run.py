@@ -12,12 +12,12 @@ from cpuwarden.core.refusal import Refusal
 from cpuwarden.core.settings import CpuPolicy
 from cpuwarden.formats.settings import load_agent_settings
 from cpuwarden.linux.filetree import FolderTree
+from cpuwarden.linux.kubelet import kubelet_names
 from cpuwarden.node.agent import (
     NO_KUBELET,
     STATIC_KUBELET,
     AgentOptions,
     Cluster,
-    kubelet_names,
     require_cgroups,
 )
 from cpuwarden.node.book import Book

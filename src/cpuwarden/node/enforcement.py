@@ -27,6 +27,8 @@ class Outcome:
     drifted: list[str] = field(default_factory=list)
     """The cgroups that somebody else had changed, now put back."""
     writes: int = 0
+    unfinished: bool = False
+    """Some work was put off to keep the pass short."""
 
 
 class Enforcer(Protocol):
@@ -48,6 +50,9 @@ class Enforcer(Protocol):
 
         A pass that is not `thorough` may skip whatever cannot be on another's exclusive CPUs.
         """
+
+    def make_leaf(self, instance: Instance, cpus: CpuSet) -> bool:
+        """Set a container's cpuset ahead of its runtime, where that is better than passing it on."""
 
     def effective(self, instance: Instance) -> CpuSet | None:
         """What it may run on now."""

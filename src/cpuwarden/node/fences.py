@@ -2,41 +2,42 @@
 
 import posixpath
 from collections.abc import Callable, Mapping
+from urllib.parse import quote, unquote
 
 from cpuwarden.core.cgroup_names import CgroupNames
 from cpuwarden.core.cgroup_tree import Choice, Level, Method, Needs, Target, desired_tree
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.cpuset_writes import Write, choices_after, order_writes
-from cpuwarden.core.pods import Qos
-from cpuwarden.core.settings import CgroupDriver
 from cpuwarden.formats.state import SavedChoice
 from cpuwarden.linux.cgroupfs import Cgroups
 from cpuwarden.linux.cpusets import VANISHED, read_tree, return_stray_tasks, write_cpus
-from cpuwarden.linux.systemd import Systemd
 from cpuwarden.node.enforcement import Fault, Outcome
+from cpuwarden.node.slices import Slices
 
 # A cgroup that appears between the reading and the writing can make a v1 write fail, so look again.
 _ROUNDS = 3
+# A workload names its own cgroups, with bytes that need not be UTF-8.
+_ANY_BYTES = "surrogateescape"
 
 
 class Fences:
     def __init__(
-        self, cgroups: Cgroups, names: CgroupNames, systemd: Systemd | None, saved: Mapping[str, SavedChoice]
+        self, cgroups: Cgroups, names: CgroupNames, slices: Slices, saved: Mapping[str, SavedChoice]
     ) -> None:
         self._cgroups = cgroups
         self._names = names
-        # systemd manages the cpuset controller on v2 only.
-        self._systemd = systemd if cgroups.version == 2 and names.driver is CgroupDriver.SYSTEMD else None
-        self._choices = {path: Choice(it.cpus, frozenset(it.expected)) for path, it in saved.items()}
+        self._slices = slices
+        self._choices = {
+            unquote(key, errors=_ANY_BYTES): Choice(choice.cpus, frozenset(choice.expected))
+            for key, choice in saved.items()
+        }
         self._verified: dict[str, CpuSet] = {}
-        self._untold: dict[str, CpuSet] = {}
         self._may_have_strays = True
-        self.systemd_trouble: str | None = None
 
     @property
     def saved_choices(self) -> dict[str, SavedChoice]:
         return {
-            path: SavedChoice(choice.cpus, sorted(choice.expected, key=str))
+            quote(path, errors=_ANY_BYTES): SavedChoice(choice.cpus, sorted(choice.expected, key=str))
             for path, choice in self._choices.items()
         }
 
@@ -76,47 +77,19 @@ class Fences:
         outcome.faults = self._read_back(tree, errors, thorough=thorough)
         outcome.drifted = [path for path in drifted if path in self._verified]
         outcome.writes += return_stray_tasks(self._cgroups, emptied)
-        if thorough:
-            self._retell_systemd()
         return outcome
 
     def write_all(self, writes: list[Write]) -> dict[str, OSError]:
         """Go on past a failure: the other cgroups must still leave the exclusive CPUs."""
         errors = {}
         for write in writes:
-            # systemd first, or it would later put its older value over ours.
-            self.tell_systemd(write.path, write.cpus)
+            self._slices.set_cpus(write.path, write.cpus)
             try:
                 write_cpus(self._cgroups, write.path, write.cpus, top=self._names.kubepods)
             except OSError as error:
                 if error.errno not in VANISHED or self._cgroups.cpuset.exists(write.path):
                     errors[write.path] = error
         return errors
-
-    def tell_systemd(self, path: str, cpus: CpuSet) -> None:
-        """Set the property on our slices. On a container's scope it would rewrite the device rules."""
-        if self._systemd is None or not self._is_slice(path):
-            return
-        self._untold.pop(path, None)
-        try:
-            if self._cgroups.cpuset.exists(path):
-                self._systemd.set_allowed_cpus(posixpath.basename(path), cpus)
-        except OSError as error:
-            self._untold[path] = cpus
-            self.systemd_trouble = (
-                f"a daemon-reload would undo some fences until the next pass: {error.strerror}"
-            )
-        if not self._untold:
-            self.systemd_trouble = None
-
-    def _is_slice(self, path: str) -> bool:
-        """A container that runs its own systemd has slices too, which are not the host's."""
-        parents = {self._names.root, *(self._names.qos(qos) for qos in Qos)}
-        return path.endswith(".slice") and posixpath.dirname(path) in parents
-
-    def _retell_systemd(self) -> None:
-        for path, cpus in list(self._untold.items()):
-            self.tell_systemd(path, cpus)
 
     def _remember(self, choices: Mapping[str, Choice], save: Callable[[], None], *, thorough: bool) -> None:
         merged = dict(choices) if thorough else {**self._choices, **choices}
@@ -167,4 +140,4 @@ class Fences:
 def _cause(target: Target, errors: Mapping[str, OSError]) -> str:
     """The deepest failed write at or beneath a cgroup, since it is the one that blocks the others."""
     failed = [errors[below.cgroup.path] for below in target.walk() if below.cgroup.path in errors]
-    return f" ({failed[-1].filename}: {failed[-1].strerror})" if failed else ""
+    return f" ({failed[-1].filename!r}: {failed[-1].strerror})" if failed else ""

@@ -18,6 +18,7 @@ from cpuwarden.node.metrics import Metrics
 async def serve_http(
     address: Address,
     *,
+    is_healthy: Callable[[], bool],
     is_ready: Callable[[], bool],
     status: Callable[[], Status],
     topology: Callable[[], Topology],
@@ -25,7 +26,9 @@ async def serve_http(
 ) -> AsyncIterator[None]:
     async def healthz(_: web.Request) -> web.Response:
         # Passes run on this same thread, so an answer shows that none is stuck.
-        return web.Response(text="ok\n")
+        if is_healthy():
+            return web.Response(text="ok\n")
+        return web.Response(text="passes keep failing\n", status=503)
 
     async def readyz(_: web.Request) -> web.Response:
         if is_ready():

@@ -22,6 +22,7 @@ _POLL_S = 1.0
 _GATHER_S = 0.02
 # Long enough for a rebooted node's pods to come back and claim their earlier CPUs.
 _HINTS_LAST_S = 600.0
+_MOST_FAILURES = 3
 
 
 @dataclass
@@ -37,11 +38,17 @@ class Loop:
     _chore_notes: LastingFaults = field(default_factory=lambda: LastingFaults(log), init=False)
     _woken: asyncio.Event = field(default_factory=asyncio.Event, init=False)
     _thorough_due: float = field(default=0.0, init=False)
-    _last_failure: str = field(default="", init=False)
+    _failure: str = field(default="", init=False)
+    _failures_in_a_row: int = field(default=0, init=False)
+
+    @property
+    def healthy(self) -> bool:
+        """A new process may well succeed where this one keeps failing, so its supervisor should know."""
+        return self._failures_in_a_row < _MOST_FAILURES
 
     @property
     def notes(self) -> list[str]:
-        return [*self.settings.notes, *self._chore_notes.current]
+        return [*filter(None, [self._failure]), *self.settings.notes, *self._chore_notes.current]
 
     async def run(self) -> None:
         """Until the runtime ends. When cancelled, passes go on for as long as it takes to stop."""
@@ -79,9 +86,11 @@ class Loop:
                 self._step()
             except Exception as error:
                 # Workloads keep their CPUs if a pass fails, and the next one may well succeed.
-                if repr(error) != self._last_failure:
-                    self._last_failure = repr(error)
-                    log.exception("a pass failed; please report this")
+                failure = f"passes fail, so CPUs may not be enforced; please report this: {error!r}"
+                if failure != self._failure:
+                    log.exception("%s", failure)
+                self._failure = failure
+                self._failures_in_a_row += 1
 
     def _step(self) -> None:
         woken = self._woken.is_set()
@@ -94,3 +103,5 @@ class Loop:
             self._chore_notes.update(self.chore())
         if thorough or woken:
             self.manager.reconcile(thorough=thorough)
+        if thorough:
+            self._failure, self._failures_in_a_row = "", 0

@@ -122,7 +122,7 @@ class NodeManager:
         if self.refusals.pop((uid, name), None):
             self._announcer.forget_refusal(uid)
         self.wake()
-        return self._placement(uid, name)
+        return self._placement(instance)
 
     def confirm(self, instance: Instance) -> Refusal | None:
         if instance.pod_uid not in self.book.sandboxes:
@@ -166,7 +166,7 @@ class NodeManager:
 
     def forget_everything(self) -> None:
         """After the last pod has stopped for good."""
-        self.parts.store.save(SavedState())
+        self.parts.store.save(SavedState(), patience_s=None)
         self.parts.cpus_files.remove_all()
 
     def _pass(self, *, thorough: bool, newcomer: Instance | None = None) -> None:
@@ -191,6 +191,9 @@ class NodeManager:
             ledger.pools.settings, ledger.pools.topology, ledger.exclusive
         )
         parts.cpus_files.follow(ledger)
+        self._save()
+        if outcome.unfinished:
+            self.wake()
 
         parts.counters.writes += outcome.writes
         parts.counters.drift_repairs += len(outcome.drifted)
@@ -235,12 +238,14 @@ class NodeManager:
         self._announcer.refused(self.book.sandboxes[instance.pod_uid].pod, refusal)
         return refusal
 
-    def _placement(self, uid: str, name: str) -> Placement:
-        ledger = self.book.ledger
+    def _placement(self, instance: Instance) -> Placement:
+        ledger, uid, name = self.book.ledger, instance.pod_uid, instance.name
         allowed = ledger.allowed(uid, name)
         tenant = ledger.tenants.get(uid)
         # Beside a pinned sibling the pod's cpuset is wider than the pool, so inheriting it would be wrong.
         explicit = allowed if tenant and any(tenant.grants.values()) else None
+        if explicit and ledger.shared <= explicit and self.parts.enforcer.make_leaf(instance, explicit):
+            explicit = None
         if not self._wish(uid, name).count:
             return Placement(explicit)
         cpus_file = self.parts.cpus_files.provide(uid, name, allowed)

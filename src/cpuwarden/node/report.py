@@ -30,9 +30,14 @@ def describe(manager: NodeManager, runtime: Runtime, more_notes: Sequence[str] =
         runtime=runtime.name,
         ready=manager.connected,
         drift_repairs=manager.parts.counters.drift_repairs,
-        notes=list(dict.fromkeys(notes)),
+        notes=[_valid_utf8(note) for note in dict.fromkeys(notes)],
         containers=sorted(_containers(manager), key=lambda row: row.pod),
     )
+
+
+def _valid_utf8(text: str) -> str:
+    """A message may name a file whose name is not."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _containers(manager: NodeManager) -> Iterator[ContainerStatus]:
@@ -66,7 +71,7 @@ def _admitted(manager: NodeManager, pod: Pod, container: Container) -> Container
         exclusive=bool(held),
         cpus=book.ledger.allowed(pod.uid, name) if live else held,
         effective=effective or NO_CPUS,
-        message="; ".join(filter(None, _messages(manager, pod, container, instance))),
+        message=_valid_utf8("; ".join(filter(None, _messages(manager, pod, container, instance)))),
         pid=live.pid if live else None,
     )
 

@@ -56,7 +56,8 @@ class Service:
             notify_systemd("READY=1")
             while not task.done():
                 await asyncio.wait([task], timeout=_WATCHDOG_S)
-                notify_systemd("WATCHDOG=1")
+                if self._is_healthy():
+                    notify_systemd("WATCHDOG=1")
             if not task.cancelled():
                 task.result()
 
@@ -69,9 +70,17 @@ class Service:
         self.observe_reply = metrics.observe_reply
         await stack.enter_async_context(
             serve_http(
-                address, is_ready=self._is_ready, status=self.status, topology=self.topology, metrics=metrics
+                address,
+                is_healthy=self._is_healthy,
+                is_ready=self._is_ready,
+                status=self.status,
+                topology=self.topology,
+                metrics=metrics,
             )
         )
+
+    def _is_healthy(self) -> bool:
+        return self.loop is None or self.loop.healthy
 
     def _is_ready(self) -> bool:
         """Standing by counts, or a rollout would stall on every node that is yet to be migrated."""

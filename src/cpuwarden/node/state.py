@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from cpuwarden.linux.ownership import require_root_only
 log = logging.getLogger(__name__)
 
 _MAX_STATE_BYTES = 64 * 2**20
+# A sync can take seconds on a disk that is pulling images, and a reply is due within two.
+_PATIENCE_S = 0.25
+_WRITER = ThreadPoolExecutor(max_workers=1)
 
 
 @contextmanager
@@ -46,6 +50,7 @@ class StateStore:
         self._path = folder / STATE_FILE
         self._read_only = read_only
         self._on_disk: SavedState | None = None
+        self._slow_write: Future[None] | None = None
         self.trouble: str | None = None
         """Why the last save failed."""
 
@@ -59,15 +64,20 @@ class StateStore:
             self._set_aside(error)
         return self._on_disk or SavedState()
 
-    def save(self, state: SavedState) -> None:
+    def save(self, state: SavedState, patience_s: float | None = _PATIENCE_S) -> None:
         """A failure is kept in `trouble` and tried again: enforcing matters more than remembering."""
-        if self._read_only or (state == self._on_disk and self.trouble is None):
+        if self._read_only or state == self._on_disk:
             return
-        try:
-            write_atomically(self._path, render_state(state))
-        except OSError as error:
+        if patience_s is not None and self._slow_write and not self._slow_write.done():
+            return
+        self._on_disk = None
+        write = _WRITER.submit(lambda: write_atomically(self._path, render_state(state)))
+        if not wait([write], patience_s).done:
+            # The next save after this one has ended writes again, and learns how that goes.
+            self._slow_write = write
+        elif error := write.exception():
             self.trouble = (
-                f"cannot save {self._path}: {error.strerror}; CPUs are still enforced, "
+                f"cannot save {self._path}: {getattr(error, 'strerror', error)}; CPUs are still enforced, "
                 "and a restart will read them from the kernel"
             )
         else:

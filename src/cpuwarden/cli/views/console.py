@@ -6,9 +6,15 @@ from rich.console import Console
 _PLAIN_WIDTH = 120
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Leave the exit status to the command group: rich would exit with 1."""
+        raise BrokenPipeError
+
+
 def make_console() -> Console:
     """Names come from users' files, so nothing in a string is taken for markup or an emoji code."""
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = _Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PLAIN_WIDTH
     return console

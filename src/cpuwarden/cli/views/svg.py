@@ -61,12 +61,14 @@ def render_svg(topology: Topology, owners: Owners | None, title: str) -> str:
     key = painter.key(uses, max(machine.width, heading.width))
     page = stack([heading, machine, *key], 12)
     size = (page.width + 2 * _MARGIN, page.height + 2 * _MARGIN)
-    return (
+    picture = (
         f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{size[0]}" height="{size[1]}" '
         f'viewBox="0 0 {size[0]} {size[1]}" font-family="Helvetica, Arial, sans-serif">\n'
         f"<title>{escape(printable(title))}</title>{_HATCH}\n"
         f'<rect width="100%" height="100%" rx="8" fill="#fff"/>\n{page.at(_MARGIN, _MARGIN)}\n</svg>'
     )
+    # ASCII is valid in whatever encoding the terminal has.
+    return picture.encode("ascii", "xmlcharrefreplace").decode()
 
 
 @dataclass(frozen=True)

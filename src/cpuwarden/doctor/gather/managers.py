@@ -78,12 +78,20 @@ def find_warden(tree: FileTree, processes: Sequence[Process], state_dir: str | N
         # Another user's default folder depends on their environment, which is never read.
         default = _STATE_DIR if _user(tree, str(process.pid)) == "0" else state_dir or _STATE_DIR
         folder = _as_seen_by(tree, process, next(option_values(argv, "--state-dir"), default))
-        if state_dir in (None, folder, os.path.realpath(folder)):
+        if state_dir is None or _same_folder(state_dir, folder):
             state = _read_state(tree, folder)
             paths = [_as_seen_by(tree, process, path) for path in option_values(argv, "--config")]
             return Warden(running=True, config=_running_config(tree, paths), state=state)
     state = _read_state(tree, state_dir or _STATE_DIR)
     return Warden(state=state) if state and (state.tree or state.pods) else None
+
+
+def _same_folder(resolved: str, folder: str) -> bool:
+    try:
+        return resolved in (folder, os.path.realpath(folder))
+    except PermissionError:
+        # It leads through another user's /proc/PID/root.
+        return False
 
 
 def require_access(tree: FileTree, path: str) -> None:

@@ -33,9 +33,15 @@ class Isolator:
         if systemd is None and booted_with_systemd(root):
             # Under the cgroupfs driver the pods have no units, but the host's services still do.
             systemd = Systemd(f"unix:path={root / 'run/dbus/system_bus_socket'}")
+        self._journals = (state_dir / HOST_JOURNAL, state_dir / IRQ_JOURNAL)
         host_journal = Journal(state_dir / HOST_JOURNAL, root)
         self._host = HostFence(host_journal, cgroups, names, systemd, root) if cgroups else None
         self._irqs = IrqSteering(Journal(state_dir / IRQ_JOURNAL, root), Interrupts(root), Irqbalance(root))
+
+    @property
+    def released(self) -> bool:
+        """Whether nothing is left to put back. A journal's file goes with its last entry."""
+        return not any(path.exists() for path in self._journals)
 
     def fence_host(self, settings: Settings, topology: Topology, exclusive: CpuSet) -> list[str]:
         """Bring the host's services in line with `isolateHost`; when it is off, undo what it did."""
