@@ -11,7 +11,7 @@ run: $(VENV)
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
 
 check: $(VENV)
 	$(BIN)/ruff check .

@@ -137,7 +137,8 @@ class Credentials:
             stdout=asyncio.subprocess.PIPE,
         )
         try:
-            output, _ = await asyncio.wait_for(process.communicate(), _PLUGIN_TIMEOUT_S)
+            async with asyncio.timeout(_PLUGIN_TIMEOUT_S):
+                output, _ = await process.communicate()
         finally:
             if process.returncode is None:
                 process.kill()

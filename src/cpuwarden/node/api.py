@@ -22,7 +22,8 @@ async def serve_status(state_dir: Path, report: Callable[[], Report]) -> AsyncIt
             writer.write(encode(report()))
             writer.close()
             with suppress(OSError):
-                await asyncio.wait_for(writer.wait_closed(), _SEND_TIMEOUT_S)
+                async with asyncio.timeout(_SEND_TIMEOUT_S):
+                    await writer.wait_closed()
         finally:
             writer.transport.abort()
 

@@ -12,6 +12,7 @@ from cpuwarden.linux.cgroup_limits import Limits
 from cpuwarden.linux.cgroup_setup import make_cgroup, processes_in
 from cpuwarden.linux.cgroupfs import Cgroups
 from cpuwarden.linux.cpusets import effective_cpus, read_cgroup
+from cpuwarden.linux.pod_limits import container_limits, pod_limits
 from cpuwarden.linux.systemd import Systemd
 from cpuwarden.node.book import Book
 from cpuwarden.node.enforcement import Fault, Outcome
@@ -19,7 +20,6 @@ from cpuwarden.node.fences import Fences
 from cpuwarden.node.quotas import Quotas
 from cpuwarden.node.slices import Slices
 from cpuwarden.runtimes.contract import Instance, Phase
-from cpuwarden.runtimes.process.limits import container_limits, pod_limits
 
 # A reply is due within 2 s, and a pass may have a slice to set for each Guaranteed pod.
 _SYSTEMD_BUDGET_S = 0.4

@@ -95,7 +95,8 @@ class Watcher:
             await asyncio.sleep(min(CRI_PERIOD_S, self._period_s))
             if self.nri_attached:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), self._period_s - CRI_PERIOD_S)
+                    async with asyncio.timeout(self._period_s - CRI_PERIOD_S):
+                        await self._wake.wait()
 
     async def _survey(self) -> None:
         self.surveyor.forget_events()

@@ -74,7 +74,8 @@ async def _end(supervisors: Iterable[Supervisor]) -> None:
         for order in (script.STOP, script.KILL):
             supervisor.send(order)
             with suppress(TimeoutError):
-                await asyncio.wait_for(supervisor.ended(), _STRAY_GRACE_S)
+                async with asyncio.timeout(_STRAY_GRACE_S):
+                    await supervisor.ended()
         supervisor.close()
 
     await asyncio.gather(*map(end, supervisors))

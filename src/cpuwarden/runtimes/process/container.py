@@ -107,7 +107,8 @@ class ContainerRunner:
                 await supervisor.ended()
         supervisor.send(script.KILL)
         with suppress(TimeoutError):
-            await asyncio.wait_for(supervisor.ended(), _KILL_PATIENCE_S)
+            async with asyncio.timeout(_KILL_PATIENCE_S):
+                await supervisor.ended()
         supervisor.send(signal.SIGKILL)
 
     def kill(self) -> None:
@@ -134,7 +135,8 @@ class ContainerRunner:
         message = "; ".join(filter(None, (last.message, f"back-off: starts again after {delay_s:g} s")))
         self._report(replace(last, message=message))
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._stopping.wait(), delay_s)
+            async with asyncio.timeout(delay_s):
+                await self._stopping.wait()
 
     async def _start(self) -> None:
         attempt = Attempt(

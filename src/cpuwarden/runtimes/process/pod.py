@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from cpuwarden.core.pods import Role
 from cpuwarden.core.settings import Settings
 from cpuwarden.linux.cgroup_limits import Limits
+from cpuwarden.linux.pod_limits import container_limits, pod_limits
 from cpuwarden.runtimes.contract import Instance, Manager, Phase, Sandbox
-from cpuwarden.runtimes.process import limits
 from cpuwarden.runtimes.process.container import ContainerRunner
 from cpuwarden.runtimes.process.manifest import Manifest, RestartPolicy
 from cpuwarden.runtimes.process.pod_cgroups import PodCgroups
@@ -97,12 +97,12 @@ class PodRunner:
 
     def container_limits(self, name: str, *, lift_quota: bool) -> Limits:
         container = next(each for each in self.manifest.pod.containers if each.name == name)
-        return limits.container_limits(container, self.settings, lift_quota=lift_quota)
+        return container_limits(container, self.settings, lift_quota=lift_quota)
 
     def _pod_limits(self) -> Limits:
         pod = self.manifest.pod
         lift_quota = any(self.manager.lifts_quota(pod.uid, name) for name in self._roles)
-        return limits.pod_limits(pod, self.settings, lift_quota=lift_quota)
+        return pod_limits(pod, self.settings, lift_quota=lift_quota)
 
     def _policy(self, role: Role) -> RestartPolicy:
         if role is Role.SIDECAR:

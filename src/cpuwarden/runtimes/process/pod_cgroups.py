@@ -12,8 +12,8 @@ from cpuwarden.core.pods import Pod, Qos
 from cpuwarden.core.settings import CgroupDriver
 from cpuwarden.linux.cgroup_limits import Limits
 from cpuwarden.linux.cgroup_mounts import cgroup_of
+from cpuwarden.linux.pod_limits import qos_limits
 from cpuwarden.linux.processes import membership
-from cpuwarden.runtimes.process.limits import qos_limits
 from cpuwarden.runtimes.process.site import Site, pod_cgroups
 from cpuwarden.runtimes.process.tree import CgroupTree
 

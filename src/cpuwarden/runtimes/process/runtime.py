@@ -11,10 +11,10 @@ from pathlib import Path
 from cpuwarden.core.errors import WardenError
 from cpuwarden.core.pods import Amount
 from cpuwarden.core.settings import Settings
+from cpuwarden.linux.pod_limits import node_limits
 from cpuwarden.runtimes.contract import Manager, Sandbox
 from cpuwarden.runtimes.process.adoption import adopt_pods
 from cpuwarden.runtimes.process.folder import ManifestFolder
-from cpuwarden.runtimes.process.limits import node_limits
 from cpuwarden.runtimes.process.manifest import Manifest
 from cpuwarden.runtimes.process.pod import PodRunner
 from cpuwarden.runtimes.process.pod_cgroups import PodCgroups
@@ -177,7 +177,8 @@ class ProcessRuntime:
 
     async def _pause(self, timeout_s: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._wake.wait(), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                await self._wake.wait()
 
     def _rescan_soon(self) -> None:
         self._rescan_at = 0.0
