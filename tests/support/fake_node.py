@@ -13,6 +13,7 @@ from cpuwarden.core.pods import Qos, Role
 from cpuwarden.core.refusal import Refusal
 from cpuwarden.core.settings import CgroupDriver
 from cpuwarden.linux.cgroup_limits import read_quota
+from cpuwarden.linux.pod_limits import container_limits, pod_limits
 from cpuwarden.linux.systemd import SystemdError
 from cpuwarden.node.cgroup_enforcer import CgroupEnforcer
 from cpuwarden.node.cpus_files import CpusFiles
@@ -21,7 +22,6 @@ from cpuwarden.node.pool_source import PoolSource
 from cpuwarden.node.report import describe
 from cpuwarden.node.state import StateStore
 from cpuwarden.runtimes.contract import Instance, Phase, Sandbox
-from cpuwarden.runtimes.process.limits import container_limits, pod_limits
 from tests.support.builders import F8, cpus, settings, unplugged
 from tests.support.fake_cgroups import FakeKernel
 

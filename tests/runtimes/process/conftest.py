@@ -32,7 +32,6 @@ class Running:
         try:
             with suppress(asyncio.CancelledError):
                 self._loop.run_until_complete(self._task)
-            self._loop.run_until_complete(asyncio.sleep(0.01))
             self._loop.close()
             self._ended.set_result(None)
         except BaseException as error:

@@ -122,9 +122,10 @@ class ProcessRuntime:
                 if watching.done():
                     watching.result()
         finally:
-            watching.cancel()
-            for active in self._active.values():
-                active.task.cancel()
+            tasks = [watching, *(active.task for active in self._active.values())]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
         self._follow(manager, {})
 
     async def _adopt(self, manager: Manager) -> None:
