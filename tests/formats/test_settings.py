@@ -380,3 +380,10 @@ def test_the_agent_takes_root_driver_and_reservations_from_the_kubelet(write):
     assert loaded.warnings == (
         f"{ours}: reservedSystemCPUs is ignored: the agent takes the kubelet's; set it there",
     )
+
+
+@pytest.mark.parametrize(("ours", "warned"), [("", True), ("topologyManagerPolicy: none", False)])
+def test_the_agent_warns_of_a_topology_policy_that_only_the_kubelet_has(write, ours, warned):
+    kubelet = load_kubelet_settings([write("k", KUBELET + "topologyManagerPolicy: restricted")])
+    warnings = load_agent_settings(kubelet, [write("w", KUBELET + ours)]).warnings
+    assert ["CPUs are not aligned" in warning for warning in warnings] == [True] * warned

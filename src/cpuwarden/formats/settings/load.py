@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.core.settings import CpuPolicy, Settings
+from cpuwarden.core.settings import CpuPolicy, NumaPolicy, Settings
 from cpuwarden.formats.settings.convert import to_settings
 from cpuwarden.formats.settings.layers import Kind, Layer, merge
 from cpuwarden.formats.settings.lookalikes import LookAlike
@@ -93,6 +93,12 @@ def load_agent_settings(kubelet: KubeletSettings, paths: Sequence[Path]) -> Load
             warnings.append(
                 f"{ours.origins[name]}: {name} is ignored: the agent takes the kubelet's; set it there"
             )
+    numa_policy = kubelet.settings.numa_policy
+    if numa_policy is not NumaPolicy.NONE and "topologyManagerPolicy" not in ours.origins:
+        warnings.append(
+            f"the kubelet's topologyManagerPolicy is {numa_policy}, but the agent's settings name none, so "
+            "CPUs are not aligned with NUMA nodes, devices or memory; set it there too"
+        )
     return replace(
         ours,
         settings=replace(ours.settings, given=True, **taken),
