@@ -1,7 +1,7 @@
 """The agent with 250 containers, in 250 pods.
 
-The container runtime and the API server are always fakes, on real sockets, and no container has a process.
-Three parts differ in what else is real:
+The container runtime and the API server are always fakes, on real sockets. On real cgroups a container is
+one `sleep` process, and a pause container is an empty cgroup. Three parts differ in what else is real:
 
 1. The adapter and the manager, in this process, on an in-memory cgroup v2 kernel with 64 CPUs.
 2. The same on this machine's CPUs and real cgroups, made beneath this process's own.
@@ -17,6 +17,7 @@ import os
 import posixpath
 import socket
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -50,25 +51,36 @@ class RealKernel:
     def __init__(self, cgroups: Cgroups, top: str) -> None:
         self.cgroups = Cgroups(1, {name: cgroups.hierarchies[name] for name in ("cpuset", "cpu")})
         self.top = top
+        self._sleepers: dict[str, subprocess.Popen[bytes]] = {}
 
     def create(self, cgroup: str) -> None:
         cpuset, parent = self.cgroups.cpuset, posixpath.dirname(cgroup)
-        if cpuset.exists(cgroup):
-            return
-        self.create(parent)
-        for tree in set(self.cgroups.hierarchies.values()):
+        lacking = {tree for tree in self.cgroups.hierarchies.values() if not tree.exists(cgroup)}
+        if lacking:
+            self.create(parent)
+        for tree in lacking:
             tree.make(cgroup)
-        for name in ("cpuset.mems", "cpuset.cpus"):
-            cpuset.write(cgroup, name, cpuset.read(parent, name))
+        if cpuset in lacking:
+            for name in ("cpuset.mems", "cpuset.cpus"):
+                cpuset.write(cgroup, name, cpuset.read(parent, name))
 
     def set_cpus(self, cgroup: str, cpus: str) -> None:
         self.cgroups.cpuset.write(cgroup, "cpuset.cpus", cpus)
 
+    def start_task(self, cgroup: str, made_up_pid: int) -> None:
+        self._sleepers[cgroup] = sleeper = subprocess.Popen(["sleep", "3600"])
+        for tree in set(self.cgroups.hierarchies.values()):
+            tree.write(cgroup, "cgroup.procs", str(sleeper.pid))
+
     def destroy(self, cgroup: str) -> None:
+        if sleeper := self._sleepers.pop(cgroup, None):
+            sleeper.kill()
+            sleeper.wait()
         for child in self.cgroups.cpuset.children(cgroup):
             self.destroy(child)
         for tree in set(self.cgroups.hierarchies.values()):
-            tree.remove(cgroup)
+            if tree.exists(cgroup):
+                tree.remove(cgroup)
 
 
 @contextmanager

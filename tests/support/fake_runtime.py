@@ -148,7 +148,8 @@ class FakeRuntime:
         self.silent = False
         """While true, events are lost."""
         self._events = 0
-        self._serials = itertools.count(1000)
+        # They serve as pids too, so they start above any that Linux gives out.
+        self._serials = itertools.count(2**22 + 1)
         self._servers = {}
         for qos in Qos:
             kernel.create(names.qos(qos))
