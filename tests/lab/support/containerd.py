@@ -1,6 +1,8 @@
 """The real containerd and runc, and the containers that they run."""
 
+import fcntl
 import json
+import os
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -42,6 +44,7 @@ class Containerd(Daemon):
         self.systemd_cgroup = this_guest().systemd if systemd_cgroup is None else systemd_cgroup
 
     def launch(self):
+        _keep_runc_in_memory()
         CONFIG.write_text(
             TEMPLATE.format(
                 pause_image=PAUSE_IMAGE,
@@ -61,6 +64,19 @@ class Containerd(Daemon):
         super().wait_until_ready(timeout)
         import_image(BUSYBOX_ARCHIVE)
         return self
+
+
+@cache
+def _keep_runc_in_memory():
+    """Unless it runs from a sealed file, runc copies itself for each container, to be emulated afresh."""
+    with open(os.memfd_create("runc", os.MFD_ALLOW_SEALING), "wb") as copy:
+        copy.write(Path("/usr/sbin/runc").read_bytes())
+        copy.flush()
+        seals = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+        fcntl.fcntl(copy, fcntl.F_ADD_SEALS, seals)
+        # A file that is open for writing cannot be executed.
+        read_only = os.open(f"/proc/self/fd/{copy.fileno()}", os.O_RDONLY)
+    Path("/usr/local/bin/runc").symlink_to(f"/proc/{os.getpid()}/fd/{read_only}")
 
 
 @cache

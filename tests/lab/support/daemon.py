@@ -12,6 +12,11 @@ from tests.lab.support.waiting import wait_for
 NODE_ADDRESS = "10.0.0.1"
 DAEMONS_CGROUP = "/daemons"
 
+# Each switch between processes empties the emulator's TLB, and Go's runtime wakes up very often. With
+# lazier timers, no preemption on wake-up and less garbage collection, containers start twice as fast.
+TIMER_SLACK_NS = 5_000_000
+GO_SETTINGS = {"GOGC": "400", "GODEBUG": "asyncpreemptoff=1"}
+
 
 @cache
 def _prepare_machine():
@@ -35,14 +40,18 @@ class Daemon:
         """Starts it without waiting, so that several can get ready at once."""
         _prepare_machine()
         self.log_path = new_log(self.name)
-        join = f'echo $$ >{cgroup_folder(DAEMONS_CGROUP)}/cgroup.procs && exec "$@"'
+        steps = [
+            f"echo $$ >{cgroup_folder(DAEMONS_CGROUP)}/cgroup.procs",
+            f"echo {TIMER_SLACK_NS} >/proc/self/timerslack_ns",
+            'exec chrt --batch 0 "$@"',
+        ]
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
-                ["sh", "-c", join, "sh", *map(str, self.command)],
+                ["sh", "-c", " && ".join(steps), "sh", *map(str, self.command)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, "GOGC": "400"},
+                env={**os.environ, **GO_SETTINGS},
                 start_new_session=True,
             )
         return self
