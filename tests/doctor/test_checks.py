@@ -233,6 +233,16 @@ def test_a_grant_outside_the_root_on_v2_lands_on_other_pods_cpus(findings, named
     assert "lost/app may run on 6,26 of " in only(findings(node, "exclusive-cpu-shared"), "error")
 
 
+def test_the_sandbox_of_a_container_that_never_started_is_not_taken_for_it(findings):
+    node = Node(version=1)
+    node.pod("db", "0-7", granted="1-2")
+    node.cgroup(node.cgroup_of["db"], "0-7")
+    node.checkpoint("0,3-7")
+    node.files = {path: text for path, text in node.files.items() if not path.startswith("/var/log")}
+    node.files["/var/log/containers/"] = ""
+    assert not findings(node)
+
+
 def test_r51_only_a_mixed_container_may_run_on_more_than_its_grant(findings):
     node = managed_node()
     node.cgroup(node.cgroup_of["db"], "0-7")

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from cpuwarden.core.cgroup_names import CgroupNames
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
@@ -91,6 +92,11 @@ class _Reader:
     names: Mapping[str, tuple[str, str]]
     pause_cgroups: frozenset[str]
 
+    @cached_property
+    def _logs_are_listed(self) -> bool:
+        """The folder is empty where no container has ever started, and pause containers run even there."""
+        return self.tree.exists(_LOG_LINKS) and not self.tree.forbidden(_LOG_LINKS)
+
     def exists(self, cgroup: str) -> bool:
         return any(
             self.tree.exists(folder) for mount in (self.cpuset, self.cpu) if (folder := mount.folder(cgroup))
@@ -120,7 +126,7 @@ class _Reader:
         match = None if "conmon" in leaf else _CONTAINER_ID.search(leaf)
         container_id = match[0] if match else leaf.removesuffix(".scope")
         _, name = self.names.get(container_id[:_SHORT_ID], (None, None))
-        has_no_log = bool(match and self.names and name is None)
+        has_no_log = bool(match) and name is None and self._logs_are_listed
         return Container(
             id=container_id,
             cgroup=path,
