@@ -173,6 +173,16 @@ async def test_a_resize_to_a_fraction_replaces_the_stored_cpuset_with_the_pool()
 
 
 @synchronous
+async def test_an_update_without_a_request_does_not_unpin_a_guaranteed_container():
+    async with agent_node() as node:
+        container = await node.runtime.launch("g", cpu=2)
+        await node.runtime.resize(container, 0)
+        assert node.cpus(container) == "1-2"
+        await node.runtime.resize(container, 0.002)
+        assert node.cpus(container) == "0-7"
+
+
+@synchronous
 async def test_a_resize_in_the_api_waits_for_the_kubelet():
     async with agent_node() as node:
         container = await node.runtime.launch("g", cpu=2)

@@ -8,9 +8,9 @@ exited, and an event about an instance that has a successor is ignored.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from cpuwarden.core.pods import Pod
+from cpuwarden.core.pods import Pod, Qos
 from cpuwarden.core.refusal import Refusal
-from cpuwarden.linux.cgroup_limits import shares_for
+from cpuwarden.linux.cgroup_limits import MIN_SHARES, shares_for
 from cpuwarden.runtimes.contract import Instance, Manager, Phase, Placement, Sandbox
 from cpuwarden.runtimes.kubelet.describe import PodFacts, describe, find_finished_inits, millicpu_for
 from cpuwarden.runtimes.kubelet.records import CgroupValues, ContainerRecord, SandboxRecord
@@ -168,6 +168,10 @@ class Inventory:
             self.report(pod)
 
     def resize(self, pod: TrackedPod, record: ContainerRecord, change: CgroupValues) -> None:
+        if pod.sandbox.qos is Qos.GUARANTEED and change.shares == MIN_SHARES and not change.quota_us:
+            # No resize can take a Guaranteed container's request away. Kubelet 1.34 sends this, and then
+            # the true values, when it has forgotten what it applied, as after a deletion by force.
+            change = replace(change, shares=0)
         pod.put(replace(record, values=record.values.updated(change)))
         self.report(pod)
 
