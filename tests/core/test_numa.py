@@ -45,6 +45,14 @@ def test_r40_the_refusal_gives_each_nodes_free_count():
     assert held(running(two_free_on_each_node(BEST_EFFORT), guaranteed("c", 4)), "c") == "6-7,14-15"
 
 
+def test_in_whole_core_mode_the_refusal_suggests_a_size_that_fits():
+    options = frozenset({PolicyOption.FULL_PCPUS_ONLY})
+    ledger = empty_ledger(machine(2, 2, 2), reserved="0", numa_policy=SINGLE, options=options)
+    ledger = running(ledger, guaranteed("a", 2), guaranteed("b", 2)).without("a")
+    assert "ask for at most 2" in refused(ledger, guaranteed("c", 4)).remedy
+    assert held(running(ledger, guaranteed("c", 2)), "c")
+
+
 def test_r53_each_pod_may_choose_its_numa_policy():
     ledger = two_free_on_each_node(SINGLE)
     assert refused(ledger, guaranteed("c", 4, choices={"numa": "single-numa-node"})).available == 2

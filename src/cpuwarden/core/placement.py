@@ -105,7 +105,12 @@ def _region(
         demand = holdings.demand(container, keep)
         free |= demand.tied
         region = align(pools, demand, free) if keep else holdings.pod_region(demand, tier, free)
-    return shortages.misaligned(pools, demand, free, container.name) if region is None else region
+    if region is not None:
+        return region
+    if holdings.wishes[container.name].whole_cores:
+        # Counting lone threads would suggest a size that is refused in its turn.
+        free = pools.layout.whole_cores(free)
+    return shortages.misaligned(pools, demand, free, container.name)
 
 
 def _lack_of_cores(pools: Pools, container: str, count: int, free: int, inherited: int) -> Refusal | None:
