@@ -14,7 +14,7 @@ from tests.lab.support.node import cpus_of_all_but
 from tests.lab.support.pods import first_cpus, pinned_pod, started
 from tests.lab.support.waiting import wait_for, wait_for_value
 
-pytestmark = pytest.mark.lab("numa", alone=True)
+pytestmark = pytest.mark.lab("numa", full=True, alone=True)
 
 PODS = "/api/v1/namespaces/default/pods"
 POLICY = {"topologyManagerPolicy": "single-numa-node", "cpuManagerPolicyOptions": {"full-pcpus-only": "true"}}
