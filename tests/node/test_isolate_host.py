@@ -166,6 +166,15 @@ def test_r19_the_fence_does_not_spread_services_over_isolated_cpus(host):
     assert host.cpus("system.slice") == "0-5"
 
 
+def test_r19_release_gives_isolated_cpus_back_to_a_host_that_was_already_using_them(host):
+    host.topology = replace(F8, isolated=CpuSet.parse("6-7"))
+    host.put("proc/1/status", "Cpus_allowed_list:\t0-7\n")
+    host.fence("2-3")
+    assert host.cpus("system.slice") == "0-1,4-5"
+    host.isolator.release()
+    assert host.cpus("system.slice") == "0-7"
+
+
 def test_isolated_cpus_that_are_left_to_others_stay_open_to_the_host(host):
     host.topology = replace(F8, isolated=CpuSet.parse("6-7"))
     host.settings = replace(host.settings, allowed_cpus=CpuSet.parse("0-6"))
@@ -182,14 +191,40 @@ def test_the_affinity_of_pid_1_is_kept_where_the_kernel_would_forget_it(host, re
     assert host.cpus("system.slice") == cpus
 
 
-def test_a_hung_systemd_is_reported_and_tried_again(host):
+@pytest.mark.parametrize("code", [errno.ETIMEDOUT, errno.ECONNREFUSED])
+def test_while_systemd_fails_the_fence_is_written_directly_and_systemd_is_told_later(host, code):
+    host.systemd.set_allowed_cpus("user.slice", CpuSet.parse("0-2"))
+    host.systemd.error = code
+    assert "systemd does not answer" in host.fence("2-3")[0]
+    assert (host.cpus("system.slice"), host.cpus("user.slice")) == ("0-1,4-7", "0-1")
+    assert len(host.fence("2-3")) == len(UNITS)
+    host.restart()
+    host.systemd.error = None
+    assert host.fence("2-3") == []
+    assert str(host.systemd.properties["system.slice"]) == "0-1,4-7"
+    host.isolator.release()
+    assert [str(host.systemd.properties[unit]) for unit in UNITS] == ["", "0-2", ""]
+
+
+def test_a_stale_property_that_a_reload_brings_back_is_not_the_administrators_choice(host):
     host.fence("2-3")
     host.systemd.error = errno.ETIMEDOUT
-    assert "isolateHost cannot fence /system.slice: systemd does not answer" in host.fence("2-5")
-    assert "cannot give /system.slice its CPUs 0-7 back" in "\n".join(host.isolator.release())
+    host.fence("2-5")
+    host.kernel.set_cpus("/system.slice", host.systemd.properties["system.slice"])
     host.systemd.error = None
-    assert host.fence("2-5") == []
-    assert host.cpus("system.slice") == "0-1,6-7"
+    host.fence("6")
+    assert host.cpus("system.slice") == "0-5,7"
+
+
+def test_a_release_that_systemd_does_not_answer_is_incomplete_and_can_be_repeated(host):
+    host.fence("2-3")
+    host.systemd.error = errno.ETIMEDOUT
+    assert "cannot give /system.slice its CPUs 0-7 back" in "\n".join(host.isolator.release())
+    assert not host.isolator.released
+    host.systemd.error = None
+    host.isolator.release()
+    assert host.isolator.released
+    assert host.cpus("system.slice") == "0-7"
 
 
 def test_nothing_is_written_while_the_originals_cannot_be_saved(host):

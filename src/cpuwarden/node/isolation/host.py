@@ -15,7 +15,7 @@ from cpuwarden.linux.hotplug import Replugs
 from cpuwarden.linux.system_cgroup import SystemCgroup
 from cpuwarden.linux.systemd import Systemd
 from cpuwarden.node.isolation.host_masks import CgroupMask, UnitMask
-from cpuwarden.node.isolation.host_room import open_room
+from cpuwarden.node.isolation.host_room import isolated_pool, open_room
 from cpuwarden.node.isolation.journal import Journal
 from cpuwarden.node.isolation.masks import Mask, Reading, excuse_loss, observe, restore_all, write_all
 
@@ -67,7 +67,7 @@ class HostFence:
             except OSError as error:
                 if error.errno not in VANISHED:
                     notes.append(_failed(path, error))
-        return notes + self._narrow(readings, topology, exclusive)
+        return notes + self._narrow(readings, topology, exclusive, isolated_pool(settings, topology))
 
     def restore(self) -> list[str]:
         self._journal.load()
@@ -100,16 +100,23 @@ class HostFence:
             return UnitMask(self._cgroups, path, room, self._systemd)
         return CgroupMask(self._cgroups, path, room)
 
-    def _narrow(self, readings: list[Reading], topology: Topology, exclusive: CpuSet) -> list[str]:
+    def _narrow(
+        self, readings: list[Reading], topology: Topology, exclusive: CpuSet, isolated: CpuSet
+    ) -> list[str]:
         notes = []
         wrong = []
         for reading in readings:
             room = reading.mask.as_stored(reading.saved.room)
             cpus = room - exclusive
+            # Only a cpuset that somebody narrowed on purpose keeps its isolated CPUs.
+            if topology.online <= room and (cpus - isolated) & topology.online:
+                cpus -= isolated
             if not cpus & topology.online:
                 notes.append(_no_room(reading.mask.name, room))
                 cpus = room
-            if cpus and cpus != reading.current:
+            # Several values stay expected until systemd has confirmed one.
+            untold = self._uses_units and len(reading.saved.expected) > 1
+            if cpus and (cpus != reading.current or untold):
                 wrong.append((reading, cpus))
         changes = [(reading.mask, cpus) for reading, cpus in wrong]
         if self._cgroups.version == 1 and len(readings) > 1:
@@ -164,4 +171,4 @@ def _no_room(path: str, room: CpuSet) -> str:
 
 
 def _failed(path: str, error: OSError) -> str:
-    return f"isolateHost cannot fence {path}: {error.strerror}"
+    return f"isolateHost is incomplete for {path}: {error.strerror}"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.linux.cgroupfs import Cgroups
 from cpuwarden.linux.cpusets import effective_cpus, write_cpus
-from cpuwarden.linux.systemd import Systemd
+from cpuwarden.linux.systemd import Systemd, SystemdError
 from cpuwarden.node.isolation.journal import SavedMask
 from cpuwarden.node.isolation.masks import Mask
 
@@ -84,10 +84,20 @@ class UnitMask(CgroupMask):
         self._systemd = systemd
 
     def write(self, cpus: CpuSet) -> None:
-        self._systemd.set_allowed_cpus(self._unit, cpus)
+        try:
+            self._systemd.set_allowed_cpus(self._unit, cpus)
+        except SystemdError as error:
+            # The CPUs' owner is about to start, and cannot wait for systemd.
+            super().write(cpus)
+            problem = f"{error.strerror}; its cpuset is set, but a reload can undo that until systemd is told"
+            raise OSError(error.errno, problem) from error
 
     def remember(self, found: CpuSet, earlier: SavedMask | None) -> SavedMask:
-        unit_property = self._systemd.allowed_cpus(self._unit)
+        try:
+            unit_property = self._systemd.allowed_cpus(self._unit)
+        except SystemdError:
+            # A narrow cpuset nearly always comes from the property, and an open one has the effect of none.
+            unit_property = NO_CPUS if self._machine() <= found else found
         if earlier is not None and unit_property in earlier.expected:
             # Somebody wrote the file behind systemd's back, and the property is still ours.
             unit_property = earlier.unit_property
@@ -96,7 +106,7 @@ class UnitMask(CgroupMask):
     def restore(self, saved: SavedMask, current: CpuSet) -> str | None:
         # Clearing the property leaves a populated cgroup as narrow as it was, so it is widened first.
         if current not in (saved.original, saved.room):
-            self.write(saved.room)
+            self._systemd.set_allowed_cpus(self._unit, saved.room)
         if self._systemd.allowed_cpus(self._unit) != saved.unit_property:
-            self.write(saved.unit_property)
+            self._systemd.set_allowed_cpus(self._unit, saved.unit_property)
         return self._left_explicit(saved)

@@ -27,20 +27,25 @@ def open_room(cgroups: Cgroups, settings: Settings, topology: Topology, root: Pa
         possible = read_cpu_list(tree, "/sys/devices/system/cpu/possible") or topology.online
     except InputError:
         possible = topology.online
-    shunned = topology.isolated | _shunned_by_init(cgroups, tree)
-    if settings.allowed_cpus is not None:
-        # Isolated CPUs that are left to others may well be running a host service on purpose.
-        shunned -= topology.isolated - settings.allowed_cpus
+    affinity = _affinity_of_init(tree)
+    shunned = isolated_pool(settings, topology) - affinity
+    if affinity and _forgets_affinity(tree):
+        # This covers systemd's `CPUAffinity=`.
+        cpuset = effective_cpus(cgroups, cgroup_of(tree.read("/proc/1/cgroup") or "", "cpuset") or "/")
+        shunned |= (cpuset or NO_CPUS) - affinity - topology.isolated
     return possible - shunned if topology.online - shunned else possible
 
 
-def _shunned_by_init(cgroups: Cgroups, tree: FileTree) -> CpuSet:
-    """What PID 1 keeps off, as with systemd's `CPUAffinity=`, where the kernel would forget that."""
+def isolated_pool(settings: Settings, topology: Topology) -> CpuSet:
+    """Isolated CPUs that are left to others may well be running a host service on purpose."""
+    return topology.isolated if settings.allowed_cpus is None else topology.isolated & settings.allowed_cpus
+
+
+def _affinity_of_init(tree: FileTree) -> CpuSet:
+    found = re.search(r"^Cpus_allowed_list:\s*([0-9,-]+)$", tree.read("/proc/1/status") or "", re.MULTILINE)
+    return CpuSet.parse(found[1]) if found else NO_CPUS
+
+
+def _forgets_affinity(tree: FileTree) -> bool:
     release = re.match(r"(\d+)\.(\d+)", tree.read("/proc/sys/kernel/osrelease") or "")
-    if release is None or (int(release[1]), int(release[2])) >= _KEEPS_AFFINITY:
-        return NO_CPUS
-    affinity = re.search(
-        r"^Cpus_allowed_list:\s*([0-9,-]+)$", tree.read("/proc/1/status") or "", re.MULTILINE
-    )
-    cpuset = effective_cpus(cgroups, cgroup_of(tree.read("/proc/1/cgroup") or "", "cpuset") or "/")
-    return cpuset - CpuSet.parse(affinity[1]) if affinity and cpuset else NO_CPUS
+    return release is not None and (int(release[1]), int(release[2])) < _KEEPS_AFFINITY

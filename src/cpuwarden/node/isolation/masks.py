@@ -89,8 +89,8 @@ def _write(journal: Journal, mask: Mask, cpus: CpuSet) -> None:
     try:
         mask.write(cpus)
     except OSError as error:
-        # A request that timed out may yet be carried out.
-        if error.errno != errno.ETIMEDOUT:
+        # A request that timed out may yet be carried out, and one that failed may be half done.
+        if error.errno != errno.ETIMEDOUT and mask.read() != cpus:
             _expect(journal, mask, {*journal.masks[mask.name].expected} - {cpus})
         raise
     found = mask.read()
