@@ -27,7 +27,7 @@ from tests.lab.support.pods import (
 from tests.lab.support.waiting import wait_for, wait_for_value
 from tests.lab.support.watching import nothing_moves
 
-pytestmark = pytest.mark.lab("v2-systemd", full=["v1-shell", "v1-systemd", "v2-shell"], alone=True)
+pytestmark = pytest.mark.lab("v2-systemd", full=["v1-systemd"], alone=True)
 
 RESIDENTS = ("pinned", "shared")
 PINNED = "1-2"

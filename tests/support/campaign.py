@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from unittest import mock
 
-from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import Role
 from cpuwarden.core.settings import CpuPolicy, NumaPolicy, PolicyOption
@@ -257,7 +257,8 @@ class Campaign:
 
     def _after_write(self, cgroup, name, value):
         for task, cpus in self._trespasses().items():
-            assert cpus <= self._before[task], f"writing {value} to {cgroup} let task {task} onto {cpus}"
+            before = self._before.get(task, NO_CPUS)
+            assert cpus <= before, f"writing {value} to {cgroup} let task {task} onto {cpus}"
         if self.writes_to_live is not None:
             self.writes_to_live -= 1
             if self.writes_to_live < 0:
