@@ -3,12 +3,16 @@
 import fcntl
 import hashlib
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from lab.host import LabError
+
+MOUNTS = Path("/proc/self/mounts")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cpuwarden"
 
 
@@ -34,9 +38,17 @@ def cached(name: str, recipe: object, build: Callable[[Path], None]) -> Path:
             print(f"lab: building {folder}", flush=True)
             started = time.monotonic()
             if folder.exists():
-                shutil.rmtree(folder)
+                _discard(folder)
             folder.mkdir()
             build(folder)
             complete.touch()
             print(f"lab: built {name} in {time.monotonic() - started:.0f} s", flush=True)
     return folder
+
+
+def _discard(folder: Path) -> None:
+    """A build that was killed can leave the host's /dev/shm, /proc and /sys mounted inside it."""
+    points = [line.split()[1].replace("\\040", " ") for line in MOUNTS.read_text().splitlines()]
+    if inside := [point for point in points if Path(point).is_relative_to(folder.resolve())]:
+        raise LabError(f"an interrupted build left mounts behind; run: umount {shlex.join(inside[::-1])}")
+    shutil.rmtree(folder)

@@ -106,6 +106,17 @@ def test_a_build_is_repeated_only_for_a_new_recipe_or_after_a_failure(tmp_path, 
     assert not (folders[0] / "half").exists()
 
 
+def test_an_interrupted_build_is_not_removed_while_something_is_mounted_in_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "CACHE", tmp_path)
+    monkeypatch.setattr(cache, "MOUNTS", tmp_path / "mounts")
+    folder = cache.cached("thing", "recipe", lambda folder: (folder / "shm").mkdir())
+    (folder / ".complete").unlink()
+    cache.MOUNTS.write_text(f"tmpfs {folder}/shm tmpfs rw 0 0\n")
+    with pytest.raises(LabError, match="umount"):
+        cache.cached("thing", "recipe", lambda folder: None)
+    assert (folder / "shm").exists()
+
+
 def test_lab_tests_refuse_to_run_on_this_machine():
     # This module only reads, so nothing is harmed if the refusal is broken.
     arguments = ["-m", "lab", "--confcutdir=tests/lab", "-p", "no:cacheprovider", "tests/lab/test_guest.py"]
