@@ -12,7 +12,7 @@ import pytest
 from lab import agent_image
 from lab.layout import CHECKOUT, NEEDS, OUT
 from tests.lab.support.agent import Agent
-from tests.lab.support.api_server import NODE_NAME, ApiServer
+from tests.lab.support.api_server import CERTIFICATE, NODE_NAME, ApiServer
 from tests.lab.support.containerd import Containerd, import_image, running_containers
 from tests.lab.support.daemon import Daemon
 from tests.lab.support.kernel import cpu_quota_us
@@ -38,11 +38,11 @@ def api():
     import_image(NEEDS / "agent_image" / agent_image.ARCHIVE)
     server.wait_until_ready(600)
     options = [f"--kubeconfig={server.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
-    Daemon("controllers", "kube-controller-manager", *options, f"--controllers={CONTROLLERS}").launch()
+    controllers = [f"--controllers={CONTROLLERS}", f"--root-ca-file={CERTIFICATE}"]
+    Daemon("controllers", "kube-controller-manager", *options, *controllers).launch()
     Daemon("scheduler", "kube-scheduler", *options).launch()
-    Kubelet(f"--kubeconfig={server.kubeconfig}", registerWithTaints=[TAINT]).start()
-    yield server
-    shutil.copytree("/var/log/pods", OUT / "pods")
+    Kubelet(f"--kubeconfig={server.kubeconfig}", registerWithTaints=[TAINT], podLogsDir=f"{OUT}/pods").start()
+    return server
 
 
 def apply_deploy(api):
@@ -91,9 +91,9 @@ def test_a_pod_waits_behind_the_taint_and_then_starts_pinned(api):
     )
     apply_deploy(api)
     assert "untolerated taint" in conditions[0]["message"]
-    pinned = started("pinned", timeout=600)
+    wait_for(lambda: TAINT not in api.request("GET", NODE)["spec"].get("taints", []), "no taint", 300, 3)
+    pinned = started("pinned")
     assert first_cpus("pinned") == ["1-2"]
-    assert TAINT not in api.request("GET", NODE)["spec"].get("taints", [])
     assert (cpu_quota_us(pinned.cgroup("cpu")), cpu_quota_us(pinned.pod_cgroup("cpu"))) == (None, None)
     assert pinned.shell("echo $CPUWARDEN_CPUS; cat $CPUWARDEN_CPUS_FILE").split() == ["1-2", "1-2"]
 
