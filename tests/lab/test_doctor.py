@@ -15,7 +15,7 @@ from tests.lab.support.kubelet import CHECKPOINT, Kubelet, make_narrow_root
 from tests.lab.support.pods import add_pods, pinned_pod, pod, remove_pods, start_pods, started
 from tests.lab.support.waiting import wait_for, wait_for_value
 
-pytestmark = pytest.mark.lab("v2-systemd", "v1-shell", alone=True)
+pytestmark = pytest.mark.lab("v1-shell", full=["v2-systemd"], alone=True)
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_a_child_cgroup_that_holds_its_container_back_is_found(kubelet, captures
     assert "child-cgroup-blocks-update" in errors("--log", kubelet.log_path)
 
 
-@pytest.mark.lab("v2-systemd", alone=True)
+@pytest.mark.lab("v2-systemd", alone=True, full=True)
 def test_the_same_node_under_the_agent_has_no_error(kubelet, captures):
     kubelet.stop()
     CHECKPOINT.unlink()

@@ -17,7 +17,7 @@ from tests.lab.support.kernel import (
 from tests.lab.support.live_node import PATIENCE_S, running
 from tests.lab.support.waiting import wait_for, wait_for_value
 
-pytestmark = pytest.mark.lab("v1-shell", "v2-systemd")
+pytestmark = pytest.mark.lab("v1-shell", full=["v2-systemd"])
 
 
 def test_r22_r28_kernel_events_alone_replace_a_lost_cpu_and_bring_it_back(tmp_path):

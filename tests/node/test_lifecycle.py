@@ -154,6 +154,13 @@ def test_the_agent_refuses_a_wrong_annotation(tmp_path):
     assert "whole-cores" in refusal.message
 
 
+def test_a_misspelt_annotation_is_logged_once(make_node, caplog):
+    node = make_node()
+    node.add(guaranteed("g", 2, choices={"smtt": "spread"}))
+    node.add(best_effort("b"))
+    assert len([record for record in caplog.records if "cpuwarden/smtt" in record.message]) == 1
+
+
 def test_r46_pods_that_started_during_an_outage_are_placed_and_the_gap_is_reported(tmp_path, version):
     node = FakeNode(tmp_path, version, agent=True)
     node.add_unseen(guaranteed("g", 2))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
+from cpuwarden.core.annotations import idle_annotations
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.ledger import Ledger
 from cpuwarden.core.notices import Notice, NoticeKind
@@ -63,6 +64,7 @@ class Announcer:
                 self._tell(NoticeKind.MOVED, move.pod, move.container, message)
         if ledger is self._published and degraded == self._degraded:
             return
+        self._warn_of_idle_annotations()
         self._announce_grants()
         for (uid, name), message in degraded.items():
             if (uid, name) not in self._degraded:
@@ -74,6 +76,14 @@ class Announcer:
                 ledger, {f"{pods[uid]}/{name}": why for (uid, name), why in degraded.items()}
             )
             self._listener.mark_ready()
+
+    def _warn_of_idle_annotations(self) -> None:
+        known = self._published.tenants if self._published else {}
+        for uid, tenant in self._book.ledger.tenants.items():
+            # Beside a kubelet, a pod's later containers may not be known yet.
+            if uid not in known and tenant.pod.reported_qos is None:
+                for warning in idle_annotations(tenant.pod):
+                    log.warning("%s", warning, extra=fields(pod=tenant.pod.full_name))
 
     def _announce_grants(self) -> None:
         granted = {}
