@@ -209,6 +209,8 @@ def test_r32_a_shared_container_keeps_its_device_and_idle_passes_write_nothing(n
     saved_at = runc_state.stat().st_mtime_ns
     qos = str(Path(gpu.pod_cgroup()).parent)
     fence = gpu.cgroup() if this_guest().cgroup == "v1" else qos
+    # On v2 systemd writes a slice's cpuset again whenever it touches the unit, and inotify names no writer.
+    sole_writer = (this_guest().cgroup, this_guest().init) != ("v2", "systemd")
 
     with CpusetTraffic(qos, gpu.pod_cgroup(), gpu.cgroup()) as traffic:
         start_pods(pinned_pod("visitor", 2))
@@ -216,13 +218,16 @@ def test_r32_a_shared_container_keeps_its_device_and_idle_passes_write_nothing(n
         remove_pods("visitor")
         wait_for_value(lambda: gpu.cpus, USABLE)
         writes = traffic.writes()
-        assert writes[fence, "cpuset.cpus"] == 2
+        if sole_writer:
+            assert writes[fence, "cpuset.cpus"] == 2
 
         node.agent.stop()
-        with Agent(cpuManagerReconcilePeriod="50ms"):
+        with Agent(cpuManagerReconcilePeriod="50ms") as hasty:
             earlier = traffic.opens(qos, "cpuset.cpus")
             wait_for(lambda: traffic.opens(qos, "cpuset.cpus") >= earlier + 100, "100 passes")
-        assert traffic.writes() == writes
+            assert hasty.metric("cpuwarden_kernel_writes_total") == 0
+        if sole_writer:
+            assert traffic.writes() == writes
 
     assert runc_state.stat().st_mtime_ns == saved_at
     if this_guest().cgroup == "v1":
