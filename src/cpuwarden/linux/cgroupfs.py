@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 _READ_SIZE = 65536
+# The kernel fills most of a page for each read, so a shorter one was the last.
+_SHORT_READ = 1024
 
 
 class Hierarchy(Protocol):
@@ -38,6 +40,8 @@ class MountedHierarchy:
             data = b""
             while chunk := os.read(descriptor, _READ_SIZE):
                 data += chunk
+                if len(chunk) < _SHORT_READ:
+                    break
             return data.decode(errors="replace").strip()
         finally:
             os.close(descriptor)

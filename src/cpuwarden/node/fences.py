@@ -46,7 +46,7 @@ class Fences:
         return order_writes(tree, needs.usable) if tree else []
 
     def observe(self, needs: Needs, *, thorough: bool) -> Target | None:
-        # On v2 nothing beneath a fence can leave it, so only the way to pinned containers matters.
+        # Nothing beneath a fence can leave it, so only the way to pinned containers matters.
         opened = {
             self._names.kubepods,
             *needs.pinned_pods,
@@ -56,15 +56,17 @@ class Fences:
         return desired_tree(tree, needs, self._choices) if tree else None
 
     def enforce(self, needs: Needs, save: Callable[[], None], *, thorough: bool) -> Outcome:
-        thorough = thorough or self._cgroups.version == 1
         outcome = Outcome()
         errors: dict[str, OSError] = {}
         tried: list[Write] = []
         tree = self.observe(needs, thorough=thorough)
         if tree is None:
             return outcome
+        if self._cgroups.version == 1 and not thorough and order_writes(tree, needs.usable):
+            # On v1 a fence moves only together with all that is beneath it.
+            return self.enforce(needs, save, thorough=True)
         drifted = self._drifted(tree)
-        emptied = self._emptied(tree)
+        emptied = self._emptied(tree) if thorough else []
         for _ in range(_ROUNDS):
             writes = order_writes(tree, needs.usable)
             self._remember(choices_after(tree, writes), save, thorough=thorough)

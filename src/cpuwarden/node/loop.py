@@ -23,6 +23,8 @@ _GATHER_S = 0.02
 # Long enough for a rebooted node's pods to come back and claim their earlier CPUs.
 _HINTS_LAST_S = 600.0
 _MOST_FAILURES = 3
+# Shared pods cannot leave their fences, so on a large node it is enough to look at them less often.
+_PODS_EACH_PERIOD = 64
 
 
 @dataclass
@@ -33,11 +35,12 @@ class Loop:
     apply_settings: Callable[[Settings], None]
     systemd: Systemd | None
     chore: Callable[[], list[str]] = list
-    """Work of the command's own for each thorough pass. It returns notes for `status`."""
+    """Work of the command's own for each period. It returns notes for `status`."""
 
     _chore_notes: LastingFaults = field(default_factory=lambda: LastingFaults(log), init=False)
     _woken: asyncio.Event = field(default_factory=asyncio.Event, init=False)
-    _thorough_due: float = field(default=0.0, init=False)
+    _period_end: float = field(default=0.0, init=False)
+    _periods_to_thorough: int = field(default=0, init=False)
     _failure: str = field(default="", init=False)
     _failures_in_a_row: int = field(default=0, init=False)
 
@@ -65,7 +68,7 @@ class Loop:
             await asyncio.wait(tasks)
 
     def look_everywhere(self) -> None:
-        self._thorough_due = 0.0
+        self._period_end, self._periods_to_thorough = 0.0, 0
         self._woken.set()
 
     def reload_settings(self) -> None:
@@ -76,9 +79,9 @@ class Loop:
         hints_end = time.monotonic() + _HINTS_LAST_S
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(self._thorough_due - time.monotonic(), _POLL_S)):
+                async with asyncio.timeout(min(self._period_end - time.monotonic(), _POLL_S)):
                     await self._woken.wait()
-            if self._thorough_due:
+            if self._period_end:
                 await asyncio.sleep(_GATHER_S if self._woken.is_set() else 0)
             if time.monotonic() > hints_end:
                 self.manager.book.hints.clear()
@@ -96,12 +99,17 @@ class Loop:
         woken = self._woken.is_set()
         self._woken.clear()
         now = time.monotonic()
-        thorough = now >= self._thorough_due
-        thorough |= self.settings.poll(self.apply_settings)
-        if thorough:
-            self._thorough_due = now + self.settings.loaded.settings.reconcile_period_s
+        if self.settings.poll(self.apply_settings):
+            self._period_end, self._periods_to_thorough = 0.0, 0
+        periodic = now >= self._period_end
+        thorough = periodic and self._periods_to_thorough == 0
+        if periodic:
+            self._period_end = now + self.settings.loaded.settings.reconcile_period_s
             self._chore_notes.update(self.chore())
-        if thorough or woken:
+        if periodic or woken:
             self.manager.reconcile(thorough=thorough)
         if thorough:
+            self._periods_to_thorough = len(self.manager.book.sandboxes) // _PODS_EACH_PERIOD
             self._failure, self._failures_in_a_row = "", 0
+        elif periodic:
+            self._periods_to_thorough -= 1
