@@ -40,7 +40,8 @@ from tests.support.agent_node import AgentNode, until
 from tests.support.fake_cgroups import FakeKernel
 
 CONTAINERS = 250
-IDLE_S = 30
+# With 250 pods, one period in four has a pass over the whole tree.
+IDLE_S = 40
 # What a listed item carries that we do not read; NRI's items get four times as much.
 BALLAST_BYTES = 700
 

@@ -1,6 +1,7 @@
 """`cpuwarden agent`: the CPUs of a real kubelet's containers."""
 
 import asyncio
+import importlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,8 @@ from cpuwarden.node.logs import start_logging
 from cpuwarden.node.service import Service
 from cpuwarden.node.state import lock_state_dir
 from cpuwarden.runtimes.kubelet.prepare import prepare as prepare_node
+
+_AUTHORITIES_FILE = "SSL_CERT_FILE"
 
 
 @click.command()
@@ -63,7 +66,10 @@ def agent(
     if prepare:
         click.echo(printable(_prepare(options)))
         return
-    cluster = _connect(node_name, kubeconfig)
+    has_credentials = kubeconfig is not None or "KUBERNETES_SERVICE_HOST" in os.environ
+    if listen or has_credentials:
+        _import_http_library()
+    cluster = _connect(node_name, kubeconfig) if has_credentials else None
     if dry_run:
         found = asyncio.run(preview(options, state_dir, cluster))
         print_warnings(found.notes)
@@ -83,10 +89,20 @@ def _prepare(options: AgentOptions) -> str:
     return prepare_node(kubelet, read_topology(FolderTree()), require_cgroups())
 
 
+def _import_http_library() -> None:
+    """On import it loads every public certificate authority, twice: 2 MiB that we never use."""
+    saved = os.environ.get(_AUTHORITIES_FILE)
+    os.environ[_AUTHORITIES_FILE] = os.devnull
+    try:
+        importlib.import_module("aiohttp")
+    finally:
+        if saved is None:
+            del os.environ[_AUTHORITIES_FILE]
+        else:
+            os.environ[_AUTHORITIES_FILE] = saved
+
+
 def _connect(node_name: str | None, kubeconfig: Path | None) -> Cluster | None:
-    if kubeconfig is None and "KUBERNETES_SERVICE_HOST" not in os.environ:
-        return None
-    # The HTTP client costs 10 MiB, which a node without an API server need not pay.
     from cpuwarden.cluster.link import connect
 
     return connect(node_name, kubeconfig)

@@ -2,6 +2,7 @@
 
 import posixpath
 from dataclasses import dataclass
+from functools import cached_property
 
 from cpuwarden.core.pods import Qos
 from cpuwarden.core.settings import CgroupDriver
@@ -44,7 +45,7 @@ class CgroupNames:
             path = slice_path(part) if is_unit else names._child(path, part)
         return CgroupNames(driver, path)
 
-    @property
+    @cached_property
     def kubepods(self) -> str:
         return self._child(self.root, "kubepods")
 

@@ -160,7 +160,9 @@ class NodeManager:
             return
         self._pass(thorough=thorough)
         pools = self.book.ledger.pools
-        irq_notes = self.parts.isolation.steer_irqs(pools.settings, pools.topology, self.book.ledger.exclusive)
+        irq_notes = self.parts.isolation.steer_irqs(
+            pools.settings, pools.topology, self.book.ledger.exclusive
+        )
         others = [note for note in self.troubles.current if note not in self._irq_notes]
         self.troubles.update([*others, *irq_notes])
         self._irq_notes = irq_notes
