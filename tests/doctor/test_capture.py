@@ -144,3 +144,12 @@ def test_a_manager_whose_root_this_user_may_not_enter_is_no_crash(tmp_path, monk
     expected = doctor("--machine", folder, "--state-dir", "/other")
     monkeypatch.setattr("os.path.realpath", as_an_ordinary_user)
     assert doctor("--machine", folder, "--state-dir", "/other") == expected
+
+
+@pytest.mark.parametrize("cgroup", ["/../../podabc/12ab", "/unknown-root/kubepods/podabc/12ab"])
+def test_a_workloads_name_stays_out_wherever_its_cgroup_seems_to_be(cgroup, tmp_path):
+    node = sick_node()
+    node.process(SECRET, cgroup)
+    saved = tmp_path / "node.tar.gz"
+    assert capture(saved, "--machine", node.save(tmp_path / "node")).exit_code == 0
+    assert SECRET.encode() not in gzip.decompress(saved.read_bytes())

@@ -426,3 +426,23 @@ def test_the_old_checkpoint_format_is_matched_by_container_id(findings):
     assert not findings(node)
     node.cgroup(cgroup, "1")
     assert "was granted 1-2 and runs on 1" in only(findings(node), "error")
+
+
+def test_a_reserved_cgroup_may_be_a_slice_without_its_suffix(findings):
+    node = Node(
+        reservedSystemCPUs=None,
+        kubeReserved={"cpu": "1"},
+        kubeReservedCgroup="/runtime",
+        enforceNodeAllocatable=["pods", "kube-reserved"],
+    )
+    assert findings(node, "reserved-cgroup")
+    node.cgroup("/runtime.slice", "0-7")
+    assert not findings(node, "reserved-cgroup")
+
+
+def test_a_second_containerd_is_not_taken_for_the_kubelets(findings):
+    node = Node()
+    node.containerd(systemd_cgroup=False)
+    assert findings(node, "driver-mismatch")
+    node.process("containerd", argv=["containerd", "-c", "/var/lib/rancher/rke2/config.toml"])
+    assert not findings(node)

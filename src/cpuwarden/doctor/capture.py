@@ -12,7 +12,6 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from cpuwarden.core.cgroup_names import is_within
 from cpuwarden.core.settings import Settings
 from cpuwarden.doctor.facts import Facts, render_facts
 from cpuwarden.doctor.gather import FACTS_PATH
@@ -79,10 +78,10 @@ def capture_node(tree: FileTree, facts: Facts) -> bytes:
 def _without_workload_names(facts: Facts) -> Facts:
     if facts.processes is None:
         return facts
-    tops = list(facts.cgroups.kubepods) if facts.cgroups else []
     processes = [
+        # By name, so that it holds under a cgroupRoot that was not found.
         replace(process, name="")
-        if process.name not in _NAMES_KEPT_IN_PODS and any(is_within(process.cgroup, top) for top in tops)
+        if process.name not in _NAMES_KEPT_IN_PODS and "kubepods" in process.cgroup
         else process
         for process in facts.processes
     ]

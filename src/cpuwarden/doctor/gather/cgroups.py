@@ -52,7 +52,7 @@ def read_cgroups(
         version=cpuset.version,
         kubepods={names.kubepods: reader.effective(names.kubepods) for names in trees},
         pods=[pod for names in trees for pod in reader.pods(names)],
-        lacking={path: _lacking(tree, mounts, path) for path in _named_cgroups(kubelet, warden)},
+        lacking={path: _lacking(tree, mounts, name, path) for name, path in _named_cgroups(kubelet, warden)},
     )
 
 
@@ -65,17 +65,22 @@ def candidate_roots(kubelet: Kubelet | None, warden: Warden | None) -> list[Cgro
     return list(dict.fromkeys(candidates))
 
 
-def _named_cgroups(kubelet: Kubelet | None, warden: Warden | None) -> Iterator[str]:
+def _named_cgroups(kubelet: Kubelet | None, warden: Warden | None) -> Iterator[tuple[str, str]]:
     for config in (manager.config for manager in (kubelet, warden) if manager and manager.config):
-        yield from (str(config.fields[name]) for name in _CGROUP_SETTINGS if config.fields.get(name))
+        yield from ((name, str(config.fields[name])) for name in _CGROUP_SETTINGS if config.fields.get(name))
 
 
-def _lacking(tree: FileTree, mounts: Mapping[str, CgroupMount], cgroup: str) -> list[str]:
-    """The path is taken as it is written: `/system.slice/kubelet.service` is not a name to expand."""
-    folders = {
-        name: mount.folder("/" + cgroup.lstrip("/")) for name, mount in mounts.items() if "=" not in name
-    }
-    return sorted(name for name, folder in folders.items() if not (folder and tree.exists(folder)))
+def _lacking(tree: FileTree, mounts: Mapping[str, CgroupMount], setting: str, cgroup: str) -> list[str]:
+    """`/system.slice/kubelet.service` is a path as written, but a reserved `/runtime` can be a slice."""
+
+    def lacking_at(path: str) -> list[str]:
+        folders = {name: mount.folder(path) for name, mount in mounts.items() if "=" not in name}
+        return sorted(name for name, folder in folders.items() if not (folder and tree.exists(folder)))
+
+    as_written = lacking_at("/" + cgroup.lstrip("/"))
+    if setting == "systemCgroups":
+        return as_written
+    return min(as_written, lacking_at(CgroupNames.for_setting(CgroupDriver.SYSTEMD, cgroup).root), key=len)
 
 
 def _container_names(tree: FileTree) -> dict[str, tuple[str, str]]:

@@ -78,6 +78,9 @@ def _read_process(tree: FileTree, pid: int, cpuset_of: Callable[[str], CpuSet]) 
     if not status or status.get("State", "").startswith("Z") or status.get("Kthread") == "1":
         return None
     cgroup = cgroup_of(tree.read(f"/proc/{pid}/cgroup") or "", "cpuset") or "/"
+    if cgroup.startswith("/.."):
+        # Nothing then tells a pod's process from the host's.
+        raise UnknownError("this container has a cgroup namespace of its own; run it privileged")
     cpuset, affinity = cpuset_of(cgroup), _affinity(status)
     # No thread can have more than the cpuset, so most processes need only the one file.
     if not cpuset or not cpuset <= affinity:

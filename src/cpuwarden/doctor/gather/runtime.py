@@ -29,13 +29,22 @@ def read_runtime(tree: FileTree, processes: Sequence[Process], kubelet: Kubelet 
     if "crio" in endpoint or (not endpoint and "crio" in on_host and "containerd" not in on_host):
         return _crio(tree, command_line(tree, on_host["crio"]) if "crio" in on_host else [])
     if "containerd" in on_host:
-        argv = command_line(tree, on_host["containerd"])
-        return _containerd(tree, next(option_values(argv, "--config", "-c"), _CONTAINERD_CONFIG))
+        return _containerd(tree, _containerd_config(tree, processes))
     if tree.exists(_CONTAINERD_CONFIG):
         return _containerd(tree, _CONTAINERD_CONFIG)
     if tree.exists(posixpath.dirname(_CRIO_CONFIG)):
         return _crio(tree, [])
     raise UnknownError("neither containerd nor CRI-O was found")
+
+
+def _containerd_config(tree: FileTree, processes: Sequence[Process]) -> str:
+    running = [it for it in processes if it.name == "containerd" and "kubepods" not in it.cgroup]
+    named = {next(option_values(command_line(tree, it), "--config", "-c"), None) for it in running}
+    if len(named) > 1:
+        raise UnknownError("several containerds run, with different settings")
+    if named == {None} and "k3s" in running[0].cgroup:
+        raise UnknownError("k3s hides which settings its containerd runs with")
+    return named.pop() or _CONTAINERD_CONFIG
 
 
 def _containerd(tree: FileTree, path: str) -> Runtime:
