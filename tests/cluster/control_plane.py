@@ -24,6 +24,15 @@ def wait_until(condition, what, period_s=0.2):
         time.sleep(period_s)
 
 
+def _write_to_etcd():
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open("http://127.0.0.1:2379/v3/kv/put", b'{"key": "a2V5"}', timeout=PATIENCE_S):
+            return True
+    except OSError:
+        return False
+
+
 class ControlPlane:
     def __init__(self, folder):
         self.folder = folder
@@ -38,6 +47,9 @@ class ControlPlane:
         with ExitStack() as servers:
             etcd = ["etcd", f"--data-dir={self.folder}/etcd", "--unsafe-no-fsync"]
             servers.enter_context(self.process("etcd", etcd))
+            # The watch cache can replay all since it started, so only this makes version 1 an expired one.
+            for _ in range(3):
+                wait_until(_write_to_etcd, "etcd")
             api_server = servers.enter_context(self.process("kube-apiserver", self._api_server_command()))
             wait_until(lambda: api_server.poll() is not None or self._ready(), "kube-apiserver")
             assert api_server.poll() is None, self.log("kube-apiserver")[-2000:]

@@ -62,13 +62,13 @@ class Fences:
         tree = self.observe(needs, thorough=thorough)
         if tree is None:
             return outcome
-        if self._cgroups.version == 1 and not thorough and order_writes(tree, needs.usable):
+        writes = order_writes(tree, needs.usable)
+        if writes and not thorough and self._cgroups.version == 1:
             # On v1 a fence moves only together with all that is beneath it.
             return self.enforce(needs, save, thorough=True)
-        drifted = self._drifted(tree)
-        emptied = self._emptied(tree) if thorough else []
+        drifted = self._drifted(tree) if writes else []
+        emptied = self._emptied(tree) if thorough and (writes or self._may_have_strays) else []
         for _ in range(_ROUNDS):
-            writes = order_writes(tree, needs.usable)
             self._remember(choices_after(tree, writes), save, thorough=thorough)
             if not writes or writes == tried:
                 break
@@ -76,6 +76,7 @@ class Fences:
             errors = self.write_all(writes)
             outcome.writes += len(writes) - len(errors)
             tree = self.observe(needs, thorough=thorough) or tree
+            writes = order_writes(tree, needs.usable)
         outcome.faults = self._read_back(tree, errors, thorough=thorough)
         outcome.drifted = [path for path in drifted if path in self._verified]
         outcome.writes += return_stray_tasks(self._cgroups, emptied)
@@ -109,9 +110,9 @@ class Fences:
 
     def _emptied(self, tree: Target) -> list[str]:
         """The cgroups that hotplug may have thrown tasks out of. At the start any container may be one."""
+        first, self._may_have_strays = self._may_have_strays, False
         if self._cgroups.version == 2:
             return []
-        first, self._may_have_strays = self._may_have_strays, False
         return [
             target.cgroup.path
             for target in tree.walk()
