@@ -142,6 +142,16 @@ def test_the_kernel_outranks_a_stale_state(tmp_path, version):
     node.check()
 
 
+def test_a_pool_as_large_as_a_degraded_containers_request_is_not_taken_for_its_grant(tmp_path, version):
+    node = FakeNode(tmp_path, version, agent=True, options=[PolicyOption.STRICT_RESERVATION])
+    node.add(guaranteed("five", 5))
+    node.add(pod("short", container(1, "first"), container(1), choices={"when-full": "shared"}))
+    before = [node.cpus("five"), node.cpus("short", "first"), node.cpus("short")]
+    node.restart(reverse=True)
+    assert [node.cpus("five"), node.cpus("short", "first"), node.cpus("short")] == before == ["1-5", "6", "7"]
+    assert node.row("short").state == "degraded"
+
+
 def test_a_full_disk_stops_nothing_and_is_reported_once(make_node, monkeypatch, caplog):
     def full(path, data):
         raise fail(errno.ENOSPC, str(path))

@@ -93,7 +93,11 @@ class CgroupEnforcer:
 
     def pinned_to(self, instance: Instance) -> CpuSet | None:
         cgroup = read_cgroup(self._cgroups, instance.cgroup) if instance.cgroup else None
-        return cgroup.effective if cgroup and cgroup.configured == cgroup.effective else None
+        if cgroup is None or cgroup.configured != cgroup.effective:
+            return None
+        # One that runs shared has the pool, which can happen to be as large as its request.
+        pool = effective_cpus(self._cgroups, self._names.qos(Qos.BEST_EFFORT))
+        return None if cgroup.effective == pool else cgroup.effective
 
     def preview(self, book: Book) -> dict[str, CpuSet]:
         """The cpusets that a pass would change, and to what."""
