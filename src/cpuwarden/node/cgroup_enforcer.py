@@ -95,9 +95,9 @@ class CgroupEnforcer:
         cgroup = read_cgroup(self._cgroups, instance.cgroup) if instance.cgroup else None
         if cgroup is None or cgroup.configured != cgroup.effective:
             return None
-        # One that runs shared has the pool, which can happen to be as large as its request.
+        # One that is shared or mixed has the pool, and may so by chance have as many CPUs as it asks for.
         pool = effective_cpus(self._cgroups, self._names.qos(Qos.BEST_EFFORT))
-        return None if cgroup.effective == pool else cgroup.effective
+        return None if pool and pool <= cgroup.effective else cgroup.effective
 
     def preview(self, book: Book) -> dict[str, CpuSet]:
         """The cpusets that a pass would change, and to what."""
