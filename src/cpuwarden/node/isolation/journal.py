@@ -9,6 +9,7 @@ import msgspec
 
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
+from cpuwarden.formats.state import decode_cpus
 from cpuwarden.linux.atomic_file import write_atomically
 from cpuwarden.linux.processes import boot_id
 
@@ -90,17 +91,8 @@ class Journal:
             if version > VERSION:
                 problem = "a newer cpuwarden saved the original masks; run its `release`, or delete the file"
                 raise OSError(errno.EPROTO, problem, self._path)
-            return msgspec.json.decode(data, type=_Document, dec_hook=_decode_cpus)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            return msgspec.json.decode(data, type=_Document, dec_hook=decode_cpus)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InputError) as error:
             aside = self._path.replace(self._path.with_name(f"{self._path.name}.corrupt"))
             log.warning("set aside %s (%s); the present masks now count as the originals", aside, error)
             return None
-
-
-def _decode_cpus(_kind: type, value: object) -> CpuSet:
-    if not isinstance(value, str):
-        raise TypeError("expected a CPU list")
-    try:
-        return CpuSet.parse(value)
-    except InputError as error:
-        raise ValueError(error.problem) from error

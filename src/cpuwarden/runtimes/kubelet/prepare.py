@@ -13,12 +13,13 @@ from cpuwarden.core.topology import Topology
 from cpuwarden.formats.settings import KubeletSettings
 from cpuwarden.linux.cgroup_limits import Limits, shares_for, write_limits
 from cpuwarden.linux.cgroupfs import Cgroups
+from cpuwarden.linux.kubelet import kubelet_names
 
 
 def prepare(kubelet: KubeletSettings, topology: Topology, cgroups: Cgroups) -> str:
     """Returns a sentence on what was done. Safe to repeat."""
     settings = kubelet.settings
-    names = CgroupNames.for_setting(settings.cgroup_driver, settings.cgroup_root)
+    names = kubelet_names(kubelet)
     if cgroups.version == 2:
         return "nothing to prepare: cgroup v2 lets the kubelet start under any root"
     if not cgroups.cpuset.exists(names.root):
