@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import threading
 import time
 
-from cpuwarden.runtimes.process import records
+from cpuwarden.runtimes.process import records, runtime
 from tests.support.eventually import eventually
 from tests.support.static_pods import is_alive
 
@@ -82,6 +83,23 @@ def test_a_change_of_cpu_alone_is_a_resize_and_any_other_a_restart(pods, start):
     pods.add("db", cpu=4, memory="65Mi")
     eventually(lambda: pods.pid("db") != pid)
     assert uid not in running.manager.pods
+
+
+def test_an_accepted_size_is_kept_when_a_refused_one_follows_at_once(pods, start, monkeypatch):
+    monkeypatch.setattr(runtime, "_RESIZE_POLL_S", 600)
+    pods.add("db", cpu=4)
+    running = start()
+    eventually(lambda: pods.pid("db"))
+    manager = running.manager
+    manager.has_room = False
+    pods.add("db", cpu=2)
+    (smaller,) = eventually(lambda: manager.called("update_pod"))
+    accepted = threading.Event()
+    running.call(lambda: (manager.pods.update({smaller.pod.uid: smaller.pod}), accepted.set()))
+    assert accepted.wait(15)
+    pods.add("db", cpu=8)
+    eventually(lambda: len(manager.called("update_pod")) == 2)
+    assert records.Records(pods.state_dir).load_pod(smaller.pod.uid).pod == smaller.pod
 
 
 def test_a_pod_waits_for_admission_and_can_be_resized_or_withdrawn_meanwhile(pods, start):

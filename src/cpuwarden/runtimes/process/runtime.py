@@ -154,8 +154,11 @@ class ProcessRuntime:
             self._rescan_at = now + self._settings.reconcile_period_s
             running = [active.runner.manifest for active in self._active.values()]
             self._wanted = {manifest.pod.uid: manifest for manifest in self._folder.scan(running)}
+        # First, or a newer size that has to wait would hide the one that was just accepted.
+        self._take_resizes(manager)
         self._follow(manager, {} if self._stopping else self._wanted)
-        self._apply_limits(manager, everywhere=is_rescan)
+        self._take_resizes(manager)
+        self._apply_limits(everywhere=is_rescan)
 
         timeout_s = self._rescan_at - now
         if any(active.resize for active in self._active.values()):
@@ -242,13 +245,15 @@ class ProcessRuntime:
         if earlier is None or earlier.pod != manifest.pod:
             manager.offer_pod(Sandbox(manifest.pod, self._cgroups.pod_path(manifest.pod)))
 
-    def _apply_limits(self, manager: Manager, *, everywhere: bool) -> None:
+    def _take_resizes(self, manager: Manager) -> None:
         for uid, active in self._active.items():
             if active.resize and manager.admitted_as(uid) == active.resize.pod:
                 active.runner.manifest, active.resize = active.resize, None
                 self._records.save_pod(active.runner.manifest)
-            elif not everywhere:
-                continue
+                active.runner.apply_limits()
+
+    def _apply_limits(self, *, everywhere: bool) -> None:
+        for active in self._active.values() if everywhere else ():
             active.runner.apply_limits()
         pods = [active.runner.manifest.pod for active in self._active.values()]
         self._cgroups.limit_node(node_limits(self._allocatable), pods)
