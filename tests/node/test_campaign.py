@@ -13,6 +13,13 @@ def test_the_guarantees_hold_through_random_operations_and_faults(tmp_path, seed
     assert campaign.node.kernel.writes
 
 
+def test_a_kill_as_the_pool_grows_does_not_make_the_old_pool_a_degraded_containers_grant(tmp_path):
+    """With this seed the old pool has just as many CPUs as that container asks for."""
+    campaign = Campaign(tmp_path, 211)
+    campaign.run(232)
+    assert campaign.history[-1] == "kill_at_a_write"
+
+
 def test_the_campaign_notices_writes_in_the_wrong_order(tmp_path_factory, monkeypatch):
     def parents_first(wrong, downward):
         return [cpuset_writes.Write(target.cgroup.path, target.cpus) for target in wrong]

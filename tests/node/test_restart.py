@@ -29,6 +29,7 @@ FORMAT_1 = {
             "lost": {"app": "3"},
             "cgroups": {"app": "/k/p/c"},
             "mixed": ["app"],
+            "moving": {"app": "1-2,4-5"},
         }
     },
     "tree": {

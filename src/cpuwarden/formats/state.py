@@ -22,6 +22,8 @@ class SavedPod(msgspec.Struct, frozen=True):
     """Where each pinned container last ran, for `doctor`."""
     mixed: list[str] = []
     """Those that also run on the shared pool, for `doctor`."""
+    moving: dict[str, CpuSet] = {}
+    """The old and new CPUs together, of containers whose cpusets may not have been written yet."""
 
 
 class SavedChoice(msgspec.Struct, frozen=True):

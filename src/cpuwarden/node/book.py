@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.ledger import Ledger, Tenant
 from cpuwarden.core.pods import Container, Pod, Role
 from cpuwarden.core.pools import Pools
@@ -30,6 +30,8 @@ class Book:
         self._instances: dict[str, dict[str, Instance]] = {}
         self._pod_of: dict[str, str] = {}
         self._changed: dict[str, None] = {}
+        self._written = self.ledger
+        self._interrupted: dict[tuple[str, str], CpuSet] = {}
 
     def put_all(self, sandboxes: Sequence[Sandbox], instances: Sequence[Instance]) -> None:
         """Instances that are not listed are gone."""
@@ -91,13 +93,32 @@ class Book:
 
     def saved_pods(self) -> dict[str, SavedPod]:
         saved = {uid: hint for uid, hint in self.hints.items() if uid not in self.ledger.tenants}
+        moving = self._moving()
         for uid, tenant in self.ledger.tenants.items():
-            if tenant.grants or tenant.lost:
+            if tenant.grants or tenant.lost or uid in moving:
                 cgroups = {it.name: it.cgroup for it in self.instances_of(uid) if it.name in tenant.grants}
                 mixed = [name for name, own in tenant.grants.items() if self.ledger.allowed(uid, name) != own]
                 grants, lost = dict(tenant.grants), dict(tenant.lost)
-                saved[uid] = SavedPod(tenant.pod.full_name, grants, lost, cgroups, mixed)
+                saved[uid] = SavedPod(tenant.pod.full_name, grants, lost, cgroups, mixed, moving.get(uid, {}))
         return saved
+
+    def mark_written(self) -> None:
+        """The cpusets now follow the ledger, so one that differs from its saved grant is the newer."""
+        self._written = self.ledger
+        self._interrupted.clear()
+
+    def _moving(self) -> dict[str, dict[str, CpuSet]]:
+        """By pod UID and container. One that is degraded moves whenever the shared pool does."""
+        spans = dict(self._interrupted)
+        for uid, tenant in self._written.tenants.items() if self._written is not self.ledger else ():
+            for name in (*tenant.grants, *tenant.shortfalls):
+                before, after = self._written.allowed(uid, name), self.ledger.allowed(uid, name)
+                if before != after:
+                    spans[uid, name] = before | after
+        moving: dict[str, dict[str, CpuSet]] = {}
+        for (uid, name), cpus in spans.items():
+            moving.setdefault(uid, {})[name] = cpus
+        return moving
 
     def enter(self, sandbox: Sandbox, ledger: Ledger) -> None:
         """Record an admission: `ledger` is this book's with the pod added."""
@@ -153,11 +174,19 @@ class Book:
         grants = dict(tenant.grants) if tenant else {}
         for container in pod.containers:
             is_new = tenant is None or tenant.pod.container(container.name) is None
-            # The kernel is the truth; what was saved serves where the kernel shows no pinning.
-            if is_new and (found := self._pinned(pod, container, pools) or hint.cpus.get(container.name)):
+            if is_new and (found := self._claim(pod, container, pools, hint)):
                 grants[container.name] = found
         tenant = tenant or Tenant(pod, lost=hint.lost)
         return replace(tenant, pod=pod, grants=grants, finished=self._finished(pod, tenant.finished))
+
+    def _claim(self, pod: Pod, container: Container, pools: Pools, hint: SavedPod) -> CpuSet:
+        """The kernel is the truth, unless it shows no pinning or a move that a crash cut short."""
+        saved, pinned = hint.cpus.get(container.name, NO_CPUS), self._pinned(pod, container, pools)
+        span = hint.moving.get(container.name, NO_CPUS)
+        if pinned and pinned <= span:
+            self._interrupted[pod.uid, container.name] = span
+            return saved
+        return pinned or saved
 
     def _pinned(self, pod: Pod, container: Container, pools: Pools) -> CpuSet | None:
         """The CPUs that it already runs on, if they are as many as it asks for."""

@@ -190,6 +190,7 @@ class NodeManager:
         thorough = thorough or not ledger.shared <= self._enforced_pool
         outcome = parts.enforcer.enforce(book, self._save, thorough=thorough)
         self._enforced_pool, self._faults = ledger.shared, outcome.faults
+        book.mark_written()
         host_notes = parts.isolation.fence_host(
             ledger.pools.settings, ledger.pools.topology, ledger.exclusive
         )
