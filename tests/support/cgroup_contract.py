@@ -182,3 +182,24 @@ def test_a_cpu_that_goes_offline_and_returns(bench):
     bench.write("/a", bench.first)
     assert return_stray_tasks(bench.cgroups, [path]) == bench.by_version(1, 0)
     assert tasks(path, "cgroup.procs") == task
+
+
+def test_remembered_listings_hide_no_cgroup_and_keep_none_that_has_gone(bench):
+    def paths():
+        pending, found = [read_tree(bench.cgroups, bench.top, listings=listings)], []
+        while pending:
+            found.append((cgroup := pending.pop()).path.removeprefix(bench.top))
+            pending += cgroup.children
+        return sorted(found)
+
+    listings = {}
+    for name in ("/old", "/old/inner"):
+        bench.make(name, bench.both)
+    assert paths() == paths() == ["", "/old", "/old/inner"]
+    while bench.made[-1][1] != bench.top:
+        hierarchy, path = bench.made.pop()
+        hierarchy.remove(path)
+    bench.make("/new", bench.both)
+    assert bench.cgroups.cpuset.count_children(bench.top) == 1
+    assert paths() == ["", "/new"]
+    assert listings == {bench.top: [f"{bench.top}/new"]}

@@ -7,6 +7,7 @@ import errno
 import os
 import posixpath
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from cpuwarden.core.cgroup_names import ancestors
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
@@ -17,6 +18,11 @@ V1_CPU_FILES = {"cpu.shares": "1024", "cpu.cfs_quota_us": "-1", "cpu.cfs_period_
 V1_MEMORY_FILES = {"memory.limit_in_bytes": "9223372036854771712"}
 V2_FILES = {"cpu.weight": "100", "cpu.max": "max 100000", "memory.max": "max"}
 TASK_FILES = ("cgroup.procs", "tasks")
+
+
+# A kernel does these in no time, so they should not swamp what a benchmark measures.
+parent_of = lru_cache(maxsize=4096)(posixpath.dirname)
+as_text = lru_cache(maxsize=256)(str)
 
 
 def fail(code, path):
@@ -53,17 +59,20 @@ class FakeHierarchy:
     def children(self, cgroup):
         return sorted(self.group(cgroup).children)
 
+    def count_children(self, cgroup):
+        return len(self.group(cgroup).children)
+
     def make(self, cgroup):
         if cgroup in self.groups:
             raise fail(errno.EEXIST, cgroup)
-        self.group(posixpath.dirname(cgroup)).children.add(cgroup)
+        self.group(parent_of(cgroup)).children.add(cgroup)
         self.groups[cgroup] = Group(dict(self.files))
 
     def remove(self, cgroup):
         group = self.group(cgroup)
         if group.tasks or group.children:
             raise fail(errno.EBUSY, cgroup)
-        self.groups[posixpath.dirname(cgroup)].children.remove(cgroup)
+        self.groups[parent_of(cgroup)].children.remove(cgroup)
         del self.groups[cgroup]
 
     def read(self, cgroup, name):
@@ -120,7 +129,7 @@ class CpusetV1(FakeHierarchy):
 
     def read(self, cgroup, name):
         if name in ("cpuset.cpus", "cpuset.effective_cpus"):
-            return str(self.effective(cgroup))
+            return as_text(self.effective(cgroup))
         return self.group(cgroup).mems if name == "cpuset.mems" else super().read(cgroup, name)
 
     def store(self, cgroup, name, value):
@@ -141,7 +150,7 @@ class CpusetV1(FakeHierarchy):
             raise fail(errno.EINVAL, cgroup)
         if not all(self.groups[child].cpus <= cpus for child in self.groups[cgroup].children):
             raise fail(errno.EBUSY, cgroup)
-        if not cpus <= self.effective(posixpath.dirname(cgroup)):
+        if not cpus <= self.effective(parent_of(cgroup)):
             raise fail(errno.EACCES, cgroup)
         if not cpus and self.populated(cgroup):
             raise fail(errno.ENOSPC, cgroup)
@@ -160,12 +169,12 @@ class Unified(FakeHierarchy):
         super().__init__(kernel, V2_FILES)
 
     def has_cpuset(self, cgroup):
-        return cgroup != "/" and "cpuset" in self.groups[posixpath.dirname(cgroup)].handed_down
+        return cgroup != "/" and "cpuset" in self.groups[parent_of(cgroup)].handed_down
 
     def effective(self, cgroup):
         if cgroup == "/":
             return self.kernel.online
-        inherited = self.effective(posixpath.dirname(cgroup))
+        inherited = self.effective(parent_of(cgroup))
         return self.group(cgroup).cpus & inherited or inherited
 
     def read(self, cgroup, name):
@@ -173,9 +182,9 @@ class Unified(FakeHierarchy):
         if name == "cgroup.subtree_control":
             return " ".join(sorted(group.handed_down))
         if name == "cpuset.cpus.effective" and (cgroup == "/" or self.has_cpuset(cgroup)):
-            return str(self.effective(cgroup))
+            return as_text(self.effective(cgroup))
         if name == "cpuset.cpus" and self.has_cpuset(cgroup):
-            return str(group.cpus)
+            return as_text(group.cpus)
         return super().read(cgroup, name)
 
     def store(self, cgroup, name, value):
@@ -187,7 +196,7 @@ class Unified(FakeHierarchy):
             group.cpus = cpus
         elif name == "cgroup.subtree_control":
             wanted = {word.removeprefix("+") for word in value.split()}
-            if cgroup != "/" and not wanted <= self.groups[posixpath.dirname(cgroup)].handed_down:
+            if cgroup != "/" and not wanted <= self.groups[parent_of(cgroup)].handed_down:
                 raise fail(errno.ENOENT, cgroup)
             group.handed_down |= wanted
         else:
@@ -215,7 +224,7 @@ class FakeKernel:
 
     def create(self, cgroup, cpus=None):
         """Make a cgroup and its missing parents as runc does; on v1 each starts as a copy of its parent."""
-        parent = posixpath.dirname(cgroup)
+        parent = parent_of(cgroup)
         if missing := [tree for tree in self._trees if not tree.exists(cgroup)]:
             self.create(parent)
             for tree in missing:

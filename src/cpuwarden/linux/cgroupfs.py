@@ -16,6 +16,7 @@ class Hierarchy(Protocol):
     def read(self, cgroup: str, name: str) -> str: ...
     def write(self, cgroup: str, name: str, value: str) -> None: ...
     def children(self, cgroup: str) -> list[str]: ...
+    def count_children(self, cgroup: str) -> int: ...
     def exists(self, cgroup: str) -> bool: ...
     def make(self, cgroup: str) -> None: ...
     def remove(self, cgroup: str) -> None: ...
@@ -28,8 +29,8 @@ class MountedHierarchy:
     """The cgroup that shows at the mount point; a container may see only its own subtree."""
 
     def folder(self, cgroup: str) -> str:
-        top = self.mounted_cgroup.rstrip("/")
-        if "/../" in f"{cgroup}/" or not f"{cgroup}/".startswith(f"{top}/"):
+        top, closed = self.mounted_cgroup.rstrip("/"), f"{cgroup}/"
+        if "/../" in closed or not closed.startswith(f"{top}/"):
             raise FileNotFoundError(2, f"cgroup is outside the mount at {self.mount_point}", cgroup)
         return self.mount_point + cgroup[len(top) :].rstrip("/")
 
@@ -59,12 +60,14 @@ class MountedHierarchy:
             raise OSError(error.errno, f"cannot write {value!r}: {error.strerror}", path) from error
 
     def children(self, cgroup: str) -> list[str]:
-        folder = self.folder(cgroup)
-        # kernfs counts subfolders in the link count, which spares a listing of some 60 files per leaf.
-        if os.stat(folder).st_nlink == 2:
+        if not self.count_children(cgroup):
             return []
-        with os.scandir(folder) as entries:
+        with os.scandir(self.folder(cgroup)) as entries:
             return sorted(f"{cgroup.rstrip('/')}/{entry.name}" for entry in entries if entry.is_dir())
+
+    def count_children(self, cgroup: str) -> int:
+        # kernfs counts subfolders in the link count, which spares a listing of up to some 60 files.
+        return os.stat(self.folder(cgroup)).st_nlink - 2
 
     def exists(self, cgroup: str) -> bool:
         try:

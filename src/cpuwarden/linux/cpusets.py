@@ -14,6 +14,7 @@ VANISHED = (errno.ENOENT, errno.ENODEV)
 
 # Nearly every cgroup on a node has one of a handful of values.
 _parse = lru_cache(maxsize=1024)(CpuSet.parse)
+_render = lru_cache(maxsize=1024)(CpuSet.__str__)
 
 
 def read_cgroup(cgroups: Cgroups, path: str, parent: Cgroup | None = None) -> Cgroup | None:
@@ -44,17 +45,50 @@ def effective_cpus(cgroups: Cgroups, path: str) -> CpuSet | None:
     return None
 
 
-def read_tree(cgroups: Cgroups, top: str, descend: Callable[[str], bool] = lambda _: True) -> Cgroup | None:
-    """Read `top` and what is beneath it. Cgroups that vanish meanwhile are left out."""
+def read_tree(
+    cgroups: Cgroups,
+    top: str,
+    descend: Callable[[str], bool] = lambda _: True,
+    listings: dict[str, list[str]] | None = None,
+) -> Cgroup | None:
+    """Read `top` and what is beneath it. Cgroups that vanish meanwhile are left out.
+
+    `listings` remembers each cgroup's children for the next call, which then lists fewer folders.
+    """
+    listings = {} if listings is None else listings
     tree = _read_or_inherit(cgroups, top, None)
     pending = [tree] if tree else []
     while pending:
         parent = pending.pop()
         if descend(parent.path):
-            paths = _children(cgroups.cpuset, parent.path)
-            parent.children = [child for path in paths if (child := _read_or_inherit(cgroups, path, parent))]
+            parent.children = _read_children(cgroups, parent, listings)
             pending.extend(parent.children)
     return tree
+
+
+def _read_children(cgroups: Cgroups, parent: Cgroup, listings: dict[str, list[str]]) -> list[Cgroup]:
+    def read_all(paths: list[str]) -> list[Cgroup]:
+        return [child for path in paths if (child := _read_or_inherit(cgroups, path, parent))]
+
+    known = listings.get(parent.path, [])
+    try:
+        # If it has as many children as before, and all of those are still there, it has no others.
+        if cgroups.cpuset.count_children(parent.path) == len(known):
+            children = read_all(known) if known else []
+            if len(children) == len(known):
+                return children
+        paths = listings[parent.path] = cgroups.cpuset.children(parent.path)
+    except OSError as error:
+        if error.errno in (*VANISHED, errno.ENAMETOOLONG):
+            return []
+        raise
+    _forget(listings, set(known).difference(paths))
+    return read_all(paths)
+
+
+def _forget(listings: dict[str, list[str]], gone: set[str]) -> None:
+    while gone:
+        gone.update(listings.pop(gone.pop(), ()))
 
 
 def _read_or_inherit(cgroups: Cgroups, path: str, parent: Cgroup | None) -> Cgroup | None:
@@ -71,25 +105,16 @@ def _read_or_inherit(cgroups: Cgroups, path: str, parent: Cgroup | None) -> Cgro
     return Cgroup(path, NO_CPUS, inherited or NO_CPUS, [])
 
 
-def _children(hierarchy: Hierarchy, path: str) -> list[str]:
-    try:
-        return hierarchy.children(path)
-    except OSError as error:
-        if error.errno in (*VANISHED, errno.ENAMETOOLONG):
-            return []
-        raise
-
-
 def write_cpus(cgroups: Cgroups, path: str, cpus: CpuSet, *, top: str) -> None:
     """Write `cpuset.cpus`; on v2, first hand the controller down from `top` if the file is missing."""
     try:
-        cgroups.cpuset.write(path, "cpuset.cpus", str(cpus))
+        cgroups.cpuset.write(path, "cpuset.cpus", _render(cpus))
     except FileNotFoundError:
         if cgroups.version == 1 or not cgroups.cpuset.exists(path):
             raise
         for parent in reversed([above for above in ancestors(path) if is_within(above, top)]):
             cgroups.cpuset.write(parent, "cgroup.subtree_control", "+cpuset")
-        cgroups.cpuset.write(path, "cpuset.cpus", str(cpus))
+        cgroups.cpuset.write(path, "cpuset.cpus", _render(cpus))
 
 
 def return_stray_tasks(cgroups: Cgroups, paths: Iterable[str]) -> int:

@@ -32,6 +32,7 @@ class Fences:
             for key, choice in saved.items()
         }
         self._verified: dict[str, CpuSet] = {}
+        self._listings: dict[str, list[str]] = {}
         self._may_have_strays = True
 
     @property
@@ -52,7 +53,8 @@ class Fences:
             *needs.pinned_pods,
             *(posixpath.dirname(path) for path in needs.pinned_pods),
         }
-        tree = read_tree(self._cgroups, self._names.kubepods, lambda path: thorough or path in opened)
+        top = self._names.kubepods
+        tree = read_tree(self._cgroups, top, lambda path: thorough or path in opened, self._listings)
         return desired_tree(tree, needs, self._choices) if tree else None
 
     def enforce(self, needs: Needs, save: Callable[[], None], *, thorough: bool) -> Outcome:
