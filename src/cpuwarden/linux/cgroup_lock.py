@@ -1,29 +1,20 @@
 """One manager for each root cgroup."""
 
-import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 from cpuwarden.core.errors import WardenError
 from cpuwarden.linux.cgroupfs import Cgroups, MountedHierarchy
+from cpuwarden.linux.file_lock import locked
 
 
-@contextmanager
-def lock_root_cgroup(folder: str, cgroup: str) -> Iterator[None]:
+def lock_root_cgroup(folder: str, cgroup: str) -> AbstractContextManager[None]:
     """The lock is on the cgroup's own folder, so it holds across state folders and containers."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise WardenError(
-                f"another cpuwarden already manages the root cgroup {cgroup}",
-                remedy="stop it, or give this one its own cgroupRoot",
-            ) from None
-        yield
-    finally:
-        os.close(descriptor)
+    taken = WardenError(
+        f"another cpuwarden already manages the root cgroup {cgroup}",
+        remedy="stop it, or give this one its own cgroupRoot",
+    )
+    return locked(os.open(folder, os.O_RDONLY | os.O_DIRECTORY), taken)
 
 
 def lock_existing_root(cgroups: Cgroups, cgroup: str) -> AbstractContextManager[None]:

@@ -1,6 +1,5 @@
 """The state folder: its lock, and a state file that is only ever a hint."""
 
-import fcntl
 import logging
 import os
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from cpuwarden.core.errors import InputError, WardenError
 from cpuwarden.formats.state import STATE_FILE, SavedState, parse_state, render_state
 from cpuwarden.linux.atomic_file import write_atomically
+from cpuwarden.linux.file_lock import locked
 from cpuwarden.linux.ownership import require_root_only
 
 log = logging.getLogger(__name__)
@@ -34,15 +34,9 @@ def lock_state_dir(folder: Path) -> Iterator[None]:
     except OSError as error:
         problem = f"cannot use the state folder: {error.strerror}"
         raise InputError(problem, remedy="choose another with --state-dir", source=str(folder)) from error
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            problem = f"another cpuwarden is already running on the state folder {folder}"
-            raise WardenError(problem, remedy="stop it first") from None
+    problem = f"another cpuwarden is already running on the state folder {folder}"
+    with locked(descriptor, WardenError(problem, remedy="stop it first")):
         yield
-    finally:
-        os.close(descriptor)
 
 
 class StateStore:
