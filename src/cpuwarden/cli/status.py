@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from cpuwarden.cli.options import kubeconfig_option, state_dir_option
+from cpuwarden.cli.options import PATH, state_dir_option
 from cpuwarden.core.errors import WardenError
 from cpuwarden.formats.status import Report, encode
 from cpuwarden.node.client import ask_for_report
@@ -23,13 +23,20 @@ from cpuwarden.node.client import ask_for_report
 )
 @click.option("--watch", is_flag=True, help="A live map with each CPU's load.")
 @click.option("--cluster", is_flag=True, help="Every node that has an agent, from the API server.")
-@kubeconfig_option
+@click.option(
+    "--kubeconfig",
+    metavar="PATH",
+    type=PATH,
+    help="Credentials for --cluster.  [default: $KUBECONFIG, ~/.kube/config, or the pod's own]",
+)
 def status(state_dir: Path, output: str, watch: bool, cluster: bool, kubeconfig: Path | None) -> None:
     """Show what a running `run` or `agent` has granted, beside what the kernel enforces."""
     if watch and (cluster or output != "text"):
         raise click.UsageError("--watch draws this node's map; leave out --cluster and -o")
     if cluster and output not in ("text", "json"):
         raise click.UsageError("--cluster prints text or json")
+    if kubeconfig and not cluster:
+        raise click.UsageError("--kubeconfig is for --cluster; this node's status needs no API server")
     if cluster:
         from cpuwarden.cli.cluster_status import show_cluster
 
