@@ -1,22 +1,23 @@
-"""The long fault campaigns on the fake kernel: `make soak`."""
+"""The long fault campaigns on the fake kernel, and the long searches for leaks: `make soak`."""
 
-import gc
+import asyncio
+import contextlib
+import io
 import logging
 import os
 import sys
 import tempfile
 import time
-import tracemalloc
 from pathlib import Path
 
-from tests.support.builders import best_effort, guaranteed
+import click
+import pytest
+
+from tests.support import leaks
 from tests.support.campaign import Campaign
-from tests.support.fake_node import FakeNode
 
 SEEDS, OPERATIONS_EACH = 400, 250
-STARTS_AND_STOPS = 10_000
-# Dictionaries resize in steps, so two equal states can differ by a few of these.
-MEMORY_SLACK_BYTES = 64 * 1024
+WARM_UP, STARTS_AND_STOPS = 400, 10_000
 
 
 def state_folder():
@@ -24,7 +25,7 @@ def state_folder():
     return tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
 
 
-def run_campaigns(seeds):
+def run_campaigns(seeds=range(SEEDS)):
     failures = 0
     for seed in seeds:
         with state_folder() as folder:
@@ -38,44 +39,40 @@ def run_campaigns(seeds):
     return failures
 
 
-def churn(node, numbers):
-    for number in numbers:
-        uid = f"pod{number:05}"
-        node.add(guaranteed(uid, 2) if number % 2 else best_effort(uid))
-        node.remove(uid)
-    node.manager.reconcile()
-    for record in (node.kernel.writes, node.listener.notices, node.placements):
-        record.clear()
-    gc.collect()
-    return {
-        "bytes of memory": tracemalloc.get_traced_memory()[0],
-        "descriptors": len(os.listdir("/proc/self/fd")),
-        "cgroups": len(node.kernel.cpuset.groups),
-        "files": len(list(node.state_dir.rglob("*"))),
-        "bytes of state": (node.state_dir / "state.json").stat().st_size,
-    }
+def churn_agent():
+    return report_leaks("agent", *asyncio.run(leaks.churn_under_agent(WARM_UP, STARTS_AND_STOPS)))
 
 
-def look_for_leaks():
-    with state_folder() as folder:
-        node = FakeNode(Path(folder), agent=True)
-        node.add(guaranteed("resident", 1))
-        tracemalloc.start()
-        before = churn(node, range(200))
-        after = churn(node, range(200, 200 + STARTS_AND_STOPS))
-        tracemalloc.stop()
-    leaks = 0
+def churn_run():
+    try:
+        # The helper ends by printing the manager's whole log.
+        with state_folder() as folder, contextlib.redirect_stdout(io.StringIO()):
+            before, after = leaks.churn_under_run(Path(folder), WARM_UP, STARTS_AND_STOPS)
+    except pytest.skip.Exception as reason:
+        print(f"skipped the starts and stops under run: it {reason}")
+        return 0
+    return report_leaks("run", before, after)
+
+
+def report_leaks(command, before, after):
+    print(f"{STARTS_AND_STOPS} starts and stops under {command}:")
+    grown = leaks.grown(before, after)
     for name in before:
-        print(f"{STARTS_AND_STOPS} starts and stops: {before[name]} {name} before, {after[name]} after")
-        leaks += after[name] > before[name] + (MEMORY_SLACK_BYTES if name == "bytes of memory" else 0)
-    return leaks
+        print(f"  {name}: {before[name]} before, {after[name]} after{' (LEAK)' * (name in grown)}")
+    return len(grown)
 
 
-def main():
+PARTS = {"faults": run_campaigns, "agent-leaks": churn_agent, "run-leaks": churn_run}
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--seed", "seeds", type=int, multiple=True, help="Only this fault campaign. May repeat.")
+def main(parts, seeds):
+    """Run PARTS, by default all of them."""
     logging.disable()
     started = time.monotonic()
-    seeds = [int(argument) for argument in sys.argv[1:]]
-    failures = run_campaigns(seeds) if seeds else run_campaigns(range(SEEDS)) + look_for_leaks()
+    failures = run_campaigns(seeds) if seeds else sum(PARTS[part]() for part in parts or PARTS)
     print(f"took {time.monotonic() - started:.0f} s")
     sys.exit(1 if failures else 0)
 
