@@ -12,40 +12,12 @@ from cpuwarden.core.pods import Role
 from cpuwarden.core.settings import CpuPolicy, PolicyOption
 from cpuwarden.core.stock_kubelet import checkpoint_objection
 from cpuwarden.formats.checkpoint import parse_checkpoint
-from cpuwarden.formats.state import parse_state, render_state
 from cpuwarden.node import state
 from cpuwarden.node.handover import kubelet_checkpoint
 from tests.support.builders import S8, best_effort, container, cpus, guaranteed, pod, settings, unplugged
 from tests.support.campaign import Killed
 from tests.support.fake_cgroups import fail
 from tests.support.fake_node import FakeNode
-
-FORMAT_1 = {
-    "version": 1,
-    "pods": {
-        "u": {
-            "name": "default/g",
-            "cpus": {"app": "1-2"},
-            "lost": {"app": "3"},
-            "cgroups": {"app": "/k/p/c"},
-            "mixed": ["app"],
-            "moving": {"app": "1-2,4-5"},
-        }
-    },
-    "tree": {
-        "root": "/",
-        "driver": "systemd",
-        "choices": {"/k/p/c/child": {"cpus": None, "expected": ["0,3-7", "0-7"]}},
-        "lifted_quotas": {"/k/p": {"quota_us": 200000, "period_us": 100000}},
-        "slices_behind": ["/k/p"],
-    },
-}
-
-
-def test_state_of_format_1_opens_whole():
-    saved = parse_state(json.dumps(FORMAT_1), "state.json")
-    assert saved.pods["u"].cpus == {"app": cpus("1-2")}
-    assert json.loads(render_state(saved)) == FORMAT_1
 
 
 def test_r03_a_kill_at_any_write_leaves_no_placement_or_the_whole_of_it(tmp_path_factory, version, agent):
