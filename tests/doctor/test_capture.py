@@ -14,8 +14,8 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import Settings
 from cpuwarden.doctor.capture import capture_node
 from cpuwarden.doctor.checks import examine
-from cpuwarden.doctor.facts import render_facts
-from cpuwarden.doctor.gather import FACTS_PATH, gather
+from cpuwarden.doctor.facts import FACTS_PATH, render_facts
+from cpuwarden.doctor.gather import gather
 from cpuwarden.doctor.snapshot import Snapshot
 from cpuwarden.linux.archive import MemoryTree
 from cpuwarden.linux.machine import load_machine, machine_in

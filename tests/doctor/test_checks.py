@@ -335,6 +335,23 @@ def test_containerd_imports_and_version_3_are_followed(findings):
     assert not findings(node)
 
 
+def test_containerd_imports_may_nest_and_loop_and_version_4_has_nri_on(findings):
+    node = Node()
+    node.files[CONTAINERD_CONFIG] = 'version = 4\nimports = ["conf.d/*.toml"]'
+    node.files["/etc/containerd/conf.d/more.toml"] = 'imports = ["../config.toml", "/opt/cgroup.toml"]'
+    node.files["/opt/cgroup.toml"] = (
+        "[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]\nSystemdCgroup = true"
+    )
+    assert not findings(node)
+
+
+def test_doctor_may_be_the_only_process_as_in_a_container(findings):
+    node = Node()
+    node.files = {path: text for path, text in node.files.items() if not path.startswith("/proc/100/")}
+    node.files["/proc/self/status"] = "Pid:\t1"
+    assert not findings(node)
+
+
 def test_crio_drop_ins_are_followed(findings):
     node = Node(containerRuntimeEndpoint="unix:///var/run/crio/crio.sock")
     node.files["/run/nri/nri.sock"] = ""

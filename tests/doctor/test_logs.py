@@ -1,7 +1,9 @@
 """`doctor --log`."""
 
+import bz2
 import gzip
 import json
+import lzma
 
 import pytest
 from click.testing import CliRunner
@@ -21,6 +23,14 @@ WORDINGS = [
     ("root-cpuset-ignored", DENIED),
     ("root-cpuset-ignored", "write cpuset.cpus:\N{NO-BREAK SPACE}permission denied"),
     ("system-cgroup", '"Failed to ensure state" containerName="/system" err="no such file"'),
+    ("system-cgroup", '{"msg":"Failed to ensure state","v":0,"containerName":"/system","err":"no"}'),
+    ("driver-mismatch", "the requested cgroup controller `cpuset` is not available"),
+    ("settings-refused", "static policy options full-pcpus-only and other can not be used at the same time"),
+    ("settings-refused", 'unknown Topology Manager Policy option: "prefer-closest"'),
+    ("settings-refused", 'topology manager policy alpha-level options not enabled, but option "a" provided'),
+    ("settings-refused", "single-numa-node policy is incompatible with CPUManager align-by-socket policy"),
+    ("settings-refused", "Align by socket is not compatible with hardware where number of sockets are more"),
+    ("settings-refused", "invalid configuration: can't use reservedSystemCPUs (--reserved-cpus) with"),
     ("reserved-cgroup", 'failed to enforce Kube Reserved Cgroup Limits on "/kube"'),
     (
         "no-allocatable-cpu",
@@ -49,6 +59,7 @@ UNRELATED = [
     "write /sys/fs/cgroup/devices/kubepods/a/devices.allow: invalid argument",
     "unlinkat /sys/fs/cgroup/cpuset/kubepods/a: device or resource busy",
     "open /sys/fs/cgroup/cpuset/cpuset.cpus: permission denied",
+    "openat2 /sys/fs/cgroup/kubepods/cpuset.cpus: permission denied",
     "no set of running pods found to reclaim resources: [(res: memory, q: 150), ]",
     "could not restore state from checkpoint: corrupt, delete the memory manager checkpoint file",
     '"Failed to ensure state" containerName="/system.slice/docker.service" err="failed to apply oom score"',
@@ -105,9 +116,15 @@ def test_beside_a_node_the_log_adds_evidence_to_the_nodes_finding(tmp_path):
     assert "permission denied" in finding["evidence"][-1] and "0-5,20-21" in finding["remedy"]
 
 
-def test_a_compressed_log_is_refused_rather_than_found_clean():
-    result = CliRunner().invoke(cpuwarden, ["doctor", "--log", "-"], input=gzip.compress(BUSY.encode()))
-    assert result.exit_code == 2 and "zcat" in result.stderr
+@pytest.mark.parametrize(("packer", "remedy"), [(gzip, " zcat"), (lzma, "xzcat"), (bz2, "bzcat")])
+def test_a_compressed_log_is_refused_rather_than_found_clean(packer, remedy):
+    result = CliRunner().invoke(cpuwarden, ["doctor", "--log", "-"], input=packer.compress(BUSY.encode()))
+    assert result.exit_code == 2 and remedy in result.stderr
+
+
+def test_the_colours_of_grep_hide_nothing():
+    line = BUSY.replace("cpuset", "\x1b[01;31m\x1b[Kcpuset\x1b[m\x1b[K").replace("busy", "\x1b[31mbusy")
+    assert ids(doctor("--log", "-", stdin=line)) == ["child-cgroup-blocks-update"]
 
 
 def test_damaged_lines_still_give_one_finding_for_each_cause():

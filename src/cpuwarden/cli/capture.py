@@ -1,10 +1,11 @@
 """`cpuwarden capture`: saves a node, to examine it elsewhere."""
 
+import sys
 from pathlib import Path
 
 import click
 
-from cpuwarden.cli.doctor import found_state_dir_option
+from cpuwarden.cli.doctor import found_state_dir_option, state_dirs
 from cpuwarden.cli.options import config_option
 from cpuwarden.cli.output import print_warnings, printable
 from cpuwarden.cli.paths import GivenPath
@@ -35,10 +36,12 @@ def capture(file: str, machine_spec: str | None, config: tuple[Path, ...], state
     # A slip of the hand must not replace some other file.
     if file != STANDARD_INPUT and not file.endswith((".tar.gz", ".tgz")):
         raise InputError("this is not an archive's name", remedy="end it in .tar.gz", source=file)
+    if file == STANDARD_INPUT and sys.stdout.isatty():
+        raise InputError("an archive cannot be written to a terminal", remedy="redirect it, or name a file")
     machine = load_machine(machine_spec)
     if machine.tree is None:
         raise InputError("this has no files to capture", remedy="give a folder", source=machine_spec or "")
-    facts = gather(machine, config, state_dir)
+    facts = gather(machine, config, state_dirs(state_dir, machine_spec))
     archive = capture_node(machine.tree, facts)
     print_warnings(f"not captured: {reason}" for reason in dict.fromkeys(facts.gaps.values()))
     if file == STANDARD_INPUT:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from cpuwarden.cli.options import config_option
+from cpuwarden.cli.options import config_option, default_state_dir
 from cpuwarden.cli.output import print_json, print_warnings
 from cpuwarden.cli.paths import GivenPath
 from cpuwarden.cli.topology import machine_option
 from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.checks import examine
 from cpuwarden.doctor.findings import Report
-from cpuwarden.doctor.gather import gather
+from cpuwarden.doctor.gather import StateDirs, gather
 from cpuwarden.doctor.logs import explain_log, with_log_findings
 from cpuwarden.doctor.snapshot import Snapshot
 from cpuwarden.linux.machine import load_machine
@@ -24,8 +24,13 @@ found_state_dir_option = click.option(
     "--state-dir",
     metavar="D",
     type=GivenPath(readable=False, file_okay=False, resolve_path=True),
-    help="cpuwarden's state folder.  [default: that of the running cpuwarden, else /var/lib/cpuwarden]",
+    help="cpuwarden's state folder.  [default: that of the running cpuwarden, else this user's, else root's]",
 )
+
+
+def state_dirs(given: str | None, machine_spec: str | None) -> StateDirs:
+    """This user's own folder says nothing about another machine."""
+    return StateDirs(given, str(default_state_dir())) if machine_spec in (None, "/") else StateDirs(given)
 
 
 @click.command()
@@ -64,7 +69,7 @@ def _examine_node(machine_spec: str | None, config: tuple[Path, ...], state_dir:
     machine = load_machine(machine_spec)
     print_warnings(machine.warnings)
     try:
-        facts = gather(machine, config, state_dir)
+        facts = gather(machine, config, state_dirs(state_dir, machine_spec))
         for path in facts.kubelet.config.missing if facts.kubelet else ():
             print_warnings([f"the kubelet's flags name {path}, which is not here; give a copy with --config"])
         return examine(Snapshot(machine, facts))

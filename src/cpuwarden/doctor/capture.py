@@ -13,8 +13,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from cpuwarden.core.settings import Settings
-from cpuwarden.doctor.facts import Facts, render_facts
-from cpuwarden.doctor.gather import FACTS_PATH
+from cpuwarden.doctor.facts import FACTS_PATH, OTHER_MANAGERS, PAUSE, Facts, render_facts
 from cpuwarden.doctor.gather.cgroups import candidate_roots
 from cpuwarden.linux.cgroup_mounts import read_mounts
 from cpuwarden.linux.filetree import FileTree
@@ -27,7 +26,7 @@ _KEPT_PARTS = {
     "/proc/self/mountinfo": re.compile(r"^.* - (?:cgroup2?|cpuset) .*", re.MULTILINE),
 }
 # A workload's process name is a word of its command line. These are the only ones that a check looks for.
-_NAMES_KEPT_IN_PODS = ("pause", "nri-resource-po", "cri-resmgr")
+_NAMES_KEPT_IN_PODS = (PAUSE, *OTHER_MANAGERS)
 
 
 class _Recorder:
@@ -79,10 +78,7 @@ def _without_workload_names(facts: Facts) -> Facts:
     if facts.processes is None:
         return facts
     processes = [
-        # By name, so that it holds under a cgroupRoot that was not found.
-        replace(process, name="")
-        if process.name not in _NAMES_KEPT_IN_PODS and "kubepods" in process.cgroup
-        else process
+        replace(process, name="") if process.in_pod and process.name not in _NAMES_KEPT_IN_PODS else process
         for process in facts.processes
     ]
     return replace(facts, processes=processes)

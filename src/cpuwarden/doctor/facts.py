@@ -18,6 +18,12 @@ from cpuwarden.formats.settings import LookAlike
 from cpuwarden.formats.state import SavedState, decode_cpus
 
 FORMAT_VERSION = 1
+FACTS_PATH = "/cpuwarden/facts.json"
+SHORT_ID_LENGTH = 12
+
+PAUSE = "pause"
+# By process name, which the kernel cuts to 15 characters.
+OTHER_MANAGERS = {"nri-resource-po": "an NRI resource policy", "cri-resmgr": "CRI Resource Manager"}
 
 
 class Source(StrEnum):
@@ -120,6 +126,11 @@ class Process(Struct, frozen=True, array_like=True):
     affinity: CpuSet
     """Of all its threads together."""
     cpuset: CpuSet
+
+    @property
+    def in_pod(self) -> bool:
+        """By the cgroup's name, so that it holds under a cgroupRoot that was not found."""
+        return "kubepods" in self.cgroup
 
 
 class Interrupt(Struct, frozen=True, array_like=True):

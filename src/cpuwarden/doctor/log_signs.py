@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from cpuwarden.doctor import remedies
+from cpuwarden.doctor.configs import checkpoint_path
 from cpuwarden.doctor.findings import Cause, Severity
 
 
@@ -24,10 +25,12 @@ def _any_of(*wordings: str) -> re.Pattern[str]:
 # A line that has none of these is not looked at further.
 KEYWORDS = (
     *("cpu", "cgroup", "topology", "numa nodes", "core id", "smt alignment", "static policy", "checkpoint"),
-    *("ensure state", "system containers", "list pids", "unknown field"),
+    *("ensure state", "system containers", "list pids", "unknown field", "align by socket"),
 )
-# The memory manager's state file fails in the same words.
-OTHER_SUBJECTS = re.compile(r"memory[ _]?manager|open \S*cpuset\.cpus")
+# The memory manager's state file fails in the same words, and a failure to open is about rights, not CPUs.
+OTHER_SUBJECTS = re.compile(r"memory[ _]?manager|open(at2?)? \S*cpuset\.cpus")
+
+_REMOVE_CHECKPOINT = remedies.remove_checkpoint(checkpoint_path(None))
 
 SIGNS = (
     Sign(
@@ -53,7 +56,8 @@ SIGNS = (
         _any_of(
             r"ran out of attempts to create system containers",
             r"failed to list pids for root",
-            r"failed to ensure state\W{1,4}(of|containername)\W{1,4}/system(\.slice)?\"",
+            # In the JSON format, the verbosity stands between the message and its fields.
+            r"failed to ensure state.{1,12}(of|containername)\W{1,4}/system(\.slice)?\"",
             r"--system-cgroups\)? was specified",
         ),
     ),
@@ -82,14 +86,14 @@ SIGNS = (
         Cause.EMPTY_SHARED_POOL,
         "Exclusive pods took the whole shared pool, and the kubelet does not start on such a state file.",
         "Drain the node and remove the file. To rule it out, switch strict-cpu-reservation off, or "
-        f"{remedies.SWITCH}.\n{remedies.remove_checkpoint()}",
+        f"{remedies.SWITCH}.\n{_REMOVE_CHECKPOINT}",
         _any_of(r"default cpuset cannot be empty"),
     ),
     Sign(
         Cause.STALE_CHECKPOINT,
         "The kubelet's CPU state file does not fit the machine or the settings any more.",
         "Undo the change to the settings or the CPUs. Or drain the node and remove the file:\n"
-        + remedies.remove_checkpoint(),
+        + _REMOVE_CHECKPOINT,
         _any_of(
             r"static policy invalid state",
             r"current set of available cpus .{0,2000}doesn.t match",
@@ -110,6 +114,7 @@ SIGNS = (
             r"expected cgroupspath to be of format",
             r"cri-o configured with \w+ cgroup manager, but",
             r"has some missing controllers: [a-z_, ]{0,80}cpuset",
+            r"controller `cpuset` is not available",
         ),
     ),
     Sign(
@@ -119,8 +124,13 @@ SIGNS = (
         _any_of(
             r"static policy requires systemreserved\.cpu",
             r"reserved-cpus: .{0,2000}is not a subset of online-cpus",
-            r"(unknown cpu manager policy|unsupported cpumanager) option",
-            r"cpu manager policy \w+-level options not enabled",
+            r"(unable to parse|can.t use) reservedsystemcpus",
+            r"(unknown (cpu|topology) manager policy|unsupported (cpu|topology)manager) option",
+            r"(cpu|topology) manager policy \w+-level options not enabled",
+            r"topology manager policy options .{0,400}require feature gates",
+            r"static policy options \S+ and \S+ can not be used",
+            r"policy is incompatible with cpumanager",
+            r"align by socket is not compatible",
             r"unsupported on machines with more than \d+ numa nodes",
         ),
     ),

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO, cast
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.doctor.findings import Cause, Finding, Report, Severity, gravest_first
+from cpuwarden.doctor.findings import Cause, Finding, Report, gravest_first
 from cpuwarden.doctor.log_signs import KEYWORDS, OTHER_SUBJECTS, SIGNS
-from cpuwarden.doctor.remedies import fix_lookalike
+from cpuwarden.doctor.remedies import misspelt_setting
 from cpuwarden.formats.documents import STANDARD_INPUT, source_name, standard_input, unreadable
 from cpuwarden.formats.settings import settings_from_fields
 
@@ -19,8 +19,13 @@ MAX_LINE_LENGTH = 65536
 _QUOTED_BEFORE, _QUOTED_AFTER = 320, 160
 _MOST_FIELDS = 50
 _UNKNOWN_FIELD = re.compile(r'unknown field:? "?([A-Za-z-]{1,60})')
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _NOT_TEXT = {
     b"\x1f\x8b": "unpack it first: zcat FILE | cpuwarden doctor --log -",
+    b"\xfd7zXZ": "unpack it first: xzcat FILE | cpuwarden doctor --log -",
+    b"\x28\xb5\x2f\xfd": "unpack it first: zstdcat FILE | cpuwarden doctor --log -",
+    b"BZh9": "unpack it first: bzcat FILE | cpuwarden doctor --log -",
+    b"PK\x03\x04": "unpack it first: unzip -p FILE | cpuwarden doctor --log -",
     b"LPKSHHRH": "print it first: journalctl --file FILE | cpuwarden doctor --log -",
 }
 
@@ -92,6 +97,8 @@ def _lines(stream: BinaryIO) -> Iterator[str]:
 
 def _explain(line: str, fields_seen: dict[str, Finding | None]) -> Finding | None:
     line = line.replace("\N{NO-BREAK SPACE}", " ")  # as copied from a web page
+    if "\x1b" in line:
+        line = _COLOUR.sub("", line)
     lowered = line.lower()
     if not any(keyword in lowered for keyword in KEYWORDS) or OTHER_SUBJECTS.search(lowered):
         return None
@@ -112,13 +119,8 @@ def _explain(line: str, fields_seen: dict[str, Finding | None]) -> Finding | Non
 
 def _misspelt(field: str, line: str) -> Finding | None:
     """The kubelet logs every unknown key; only one that resembles a CPU setting is our subject."""
-    for lookalike in settings_from_fields({field: None}).lookalikes:
-        message = f"{field} is not a kubelet setting, and has no effect."
-        remedy = fix_lookalike(lookalike)
-        return Finding(
-            Cause.UNKNOWN_SETTING, Severity.WARNING, message, [_excerpt(line, line.find(field))], remedy
-        )
-    return None
+    lookalikes = settings_from_fields({field: None}).lookalikes
+    return misspelt_setting(lookalikes[0], _excerpt(line, line.find(field))) if lookalikes else None
 
 
 def _excerpt(line: str, around: int) -> str:

@@ -7,11 +7,9 @@ from functools import cached_property
 
 from cpuwarden.core.cgroup_names import ancestors
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
-from cpuwarden.doctor.facts import Container, Pod, Process
+from cpuwarden.doctor.facts import SHORT_ID_LENGTH, Container, Pod, Process
 from cpuwarden.formats.checkpoint import Checkpoint
 from cpuwarden.formats.state import SavedPod
-
-_SHORT_ID = 12
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def warden_occupancy(
         record = saved.get(pod.uid) or SavedPod(pod.name or f"pod {pod.uid}", {})
         for container in pod.containers:
             name = _name(pod, container, record)
-            label = f"{record.name}/{name or container.id[:_SHORT_ID]}"
+            label = f"{record.name}/{name or container.id[:SHORT_ID_LENGTH]}"
             granted = record.cpus.get(name or "") or record.cpus.get(container.id, NO_CPUS)
             mixed = name in record.mixed
             occupants.append(Occupant(pod, container, label, granted, mixed, members[container.cgroup]))

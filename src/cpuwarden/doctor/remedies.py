@@ -1,11 +1,11 @@
-"""Remedies that both a node's check and a log's line can lead to."""
+"""Remedies that several checks, or a check and a log's line, can lead to."""
 
 import shlex
 
+from cpuwarden.doctor.findings import Cause, Finding, Severity
 from cpuwarden.formats.settings import LookAlike
 
-CHECKPOINT = "/var/lib/kubelet/cpu_manager_state"
-
+ASK_STATUS = "cpuwarden repairs this in its next pass. If it stays, `cpuwarden status` gives the cause."
 SWITCH = "set cpuManagerPolicy: none in the kubelet and run `cpuwarden agent`"
 CHILD_CGROUP = (
     'Stop the workload from making a cpuset cgroup of its own (old kube-proxy: --resource-container=""), '
@@ -21,9 +21,11 @@ SAME_DRIVER = (
 )
 
 
-def fix_lookalike(lookalike: LookAlike) -> str:
-    return f"Correct or remove it; {lookalike.remedy}"
+def misspelt_setting(lookalike: LookAlike, evidence: str) -> Finding:
+    message = f"{lookalike.key} is not a kubelet setting, and has no effect."
+    remedy = f"Correct or remove it; {lookalike.remedy}"
+    return Finding(Cause.UNKNOWN_SETTING, Severity.WARNING, message, [evidence], remedy)
 
 
-def remove_checkpoint(path: str = CHECKPOINT) -> str:
+def remove_checkpoint(path: str) -> str:
     return f"systemctl stop kubelet && rm {shlex.quote(path)} && systemctl start kubelet"

@@ -131,7 +131,7 @@ class Snapshot:
     def is_running(self, program: str) -> bool | None:
         if self.facts.processes is None:
             return None
-        return any(each.name == program and "kubepods" not in each.cgroup for each in self.facts.processes)
+        return any(each.name == program and not each.in_pod for each in self.facts.processes)
 
     def _known(self, fact: _Fact | None, source: Source) -> _Fact:
         if fact is None:

@@ -2,7 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from cpuwarden.doctor.checks import checkpoint, named_cgroups, placement, pools, root_cpuset, software
+from cpuwarden.doctor.checks import (
+    affinity,
+    checkpoint,
+    intruders,
+    named_cgroups,
+    placement,
+    pools,
+    root_cpuset,
+    software,
+    uneven,
+)
 from cpuwarden.doctor.facts import UnknownError
 from cpuwarden.doctor.findings import Cause, Finding, Report, Skipped, gravest_first
 from cpuwarden.doctor.snapshot import Snapshot
@@ -17,8 +27,8 @@ CHECKS: Mapping[Cause, Callable[[Snapshot], Iterable[Finding]]] = {
     Cause.NRI_DISABLED: software.nri_disabled,
     Cause.ROOT_CPUSET_IGNORED: root_cpuset.root_cpuset_ignored,
     Cause.NO_ALLOCATABLE_CPU: pools.no_allocatable_cpu,
-    Cause.UNEVEN_CORES: pools.uneven_cores,
-    Cause.UNEVEN_SOCKETS: pools.uneven_sockets,
+    Cause.UNEVEN_CORES: uneven.uneven_cores,
+    Cause.UNEVEN_SOCKETS: uneven.uneven_sockets,
     Cause.EMPTY_SHARED_POOL: pools.empty_shared_pool,
     Cause.ISOLCPUS_IN_POOL: pools.isolcpus_in_pool,
     Cause.ALLOCATABLE_MISMATCH: pools.allocatable_mismatch,
@@ -27,9 +37,9 @@ CHECKS: Mapping[Cause, Callable[[Snapshot], Iterable[Finding]]] = {
     Cause.RESERVED_CGROUP: named_cgroups.reserved_cgroup,
     Cause.CHILD_CGROUP_BLOCKS_UPDATE: placement.child_cgroup_blocks_update,
     Cause.GRANT_NOT_ENFORCED: placement.grant_not_enforced,
-    Cause.EXCLUSIVE_CPU_SHARED: placement.exclusive_cpu_shared,
+    Cause.EXCLUSIVE_CPU_SHARED: intruders.exclusive_cpu_shared,
     Cause.PINNED_THROTTLED: placement.pinned_throttled,
-    Cause.INHERITED_AFFINITY: placement.inherited_affinity,
+    Cause.INHERITED_AFFINITY: affinity.inherited_affinity,
 }
 
 

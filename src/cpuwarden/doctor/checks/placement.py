@@ -1,17 +1,14 @@
 """What the kernel enforces, against what was granted."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
-from cpuwarden.core.cpuset import CpuSet
-from cpuwarden.doctor.facts import Process, Quota, Source
+from cpuwarden.doctor.facts import Quota
 from cpuwarden.doctor.findings import Cause, Finding, Severity
-from cpuwarden.doctor.occupancy import Occupant
-from cpuwarden.doctor.remedies import CHILD_CGROUP, SWITCH
+from cpuwarden.doctor.remedies import ASK_STATUS, CHILD_CGROUP
 from cpuwarden.doctor.snapshot import Snapshot
 
-_RUNTIMES = ("containerd", "crio")
-_ASK_STATUS = "cpuwarden repairs this in its next pass. If it stays, `cpuwarden status` gives the cause."
+# crun keeps a container's processes in a child of this name, and updates it itself.
+_CRUNS_OWN_CHILD = ".scope/container"
 
 
 def child_cgroup_blocks_update(node: Snapshot) -> Iterator[Finding]:
@@ -22,27 +19,23 @@ def child_cgroup_blocks_update(node: Snapshot) -> Iterator[Finding]:
     blocked, at_risk = [], []
     for occupant in occupants:
         wanted = occupant.granted or pool
-        # crun keeps a container's processes in a child of this name, and updates it itself.
-        for child in (
-            each for each in occupant.container.children if not each.path.endswith(".scope/container")
-        ):
+        for child in occupant.container.children:
+            if child.path.endswith(_CRUNS_OWN_CHILD):
+                continue
             line = f"{occupant.label} has the child cgroup {child.path} on CPUs {child.cpus}"
             if not child.cpus <= wanted:
                 blocked.append(f"{line}, so it stays on {occupant.runs_on} and cannot move to {wanted}")
             elif not occupant.granted and child.cpus & node.stock_pools.grantable:
                 at_risk.append(line)
     if blocked or at_risk:
+        effect = (
+            "The kubelet's updates fail" if blocked else "When such a CPU is granted, the update will fail"
+        )
         yield Finding(
             Cause.CHILD_CGROUP_BLOCKS_UPDATE,
             Severity.ERROR if blocked else Severity.WARNING,
             "A container has a child cgroup, and cgroup v1 does not let a parent drop a CPU that its child "
-            "has. "
-            + (
-                "The kubelet's updates fail"
-                if blocked
-                else "When such a CPU is granted, the update will fail"
-            )
-            + " with `device or resource busy`.",
+            f"has. {effect} with `device or resource busy`.",
             blocked or at_risk,
             CHILD_CGROUP,
         )
@@ -66,15 +59,8 @@ def grant_not_enforced(node: Snapshot) -> Iterator[Finding]:
             Severity.ERROR,
             message,
             wrong,
-            remedy if node.kubelet_pins else _ASK_STATUS,
+            remedy if node.kubelet_pins else ASK_STATUS,
         )
-
-
-def exclusive_cpu_shared(node: Snapshot) -> Iterator[Finding]:
-    if node.occupancy.exclusive:
-        yield from _containers_on_exclusive(node)
-        yield from _interrupts_on_exclusive(node)
-        yield from _host_on_exclusive(node)
 
 
 def pinned_throttled(node: Snapshot) -> Iterator[Finding]:
@@ -97,119 +83,5 @@ def pinned_throttled(node: Snapshot) -> Iterator[Finding]:
         f"A container with its own CPUs has a CFS quota, which {'has paused' if throttled else 'can pause'} "
         "it.",
         evidence,
-        remedy if node.kubelet_pins else _ASK_STATUS,
-    )
-
-
-def inherited_affinity(node: Snapshot) -> Iterator[Finding]:
-    by_pid = {process.pid: process for process in node.processes}
-    evidence = [line for each in node.occupancy.occupants if (line := _inheritance(node, each, by_pid))]
-    if evidence:
-        yield Finding(
-            Cause.INHERITED_AFFINITY,
-            Severity.WARNING,
-            "Containers use only part of their cpuset, because they inherited a CPU affinity from the "
-            "runtime. Since Linux 6.2 a process keeps its affinity when it joins a cpuset.",
-            evidence,
-            "Use runc 1.3.1 or crun 1.9.2 or later, which reset it. Or confine the runtime with systemd's "
-            "AllowedCPUs= in place of CPUAffinity= or taskset. Then recreate the pods.",
-        )
-
-
-def _containers_on_exclusive(node: Snapshot) -> Iterator[Finding]:
-    pinned = node.occupancy.pinned
-    workloads, pauses = [], []
-    for each in node.occupancy.occupants:
-        owners = [
-            other for other in pinned if other.granted & each.runs_on and not _shares_by_right(each, other)
-        ]
-        if owners and not each.container.is_pause:
-            workloads += [
-                f"{each.label} may run on {other.granted & each.runs_on} of {other.label}" for other in owners
-            ]
-        elif owners:
-            overlap = CpuSet.union(other.granted for other in owners) & each.runs_on
-            pauses.append(f"the pause process of {each.label.rpartition('/')[0]} may run on {overlap}")
-    if workloads:
-        remedy = (
-            "The kubelet moves containers off new grants only every cpuManagerReconcilePeriod (10 s). If "
-            f"this stays, put the other findings right, or {SWITCH}."
-        )
-        message = "Other containers may run on exclusive CPUs."
-        yield _shared(Severity.ERROR, message, workloads, remedy if node.kubelet_pins else _ASK_STATUS)
-    if pauses:
-        remedy = f"They sleep, so this rarely matters. To move them, {SWITCH}."
-        message = "Pause processes may run on exclusive CPUs."
-        yield _shared(Severity.INFO, message, pauses, remedy if node.kubelet_pins else _ASK_STATUS)
-
-
-def _shares_by_right(occupant: Occupant, owner: Occupant) -> bool:
-    """An init container has the CPUs that its successors take over."""
-    return occupant is owner or (occupant.pod is owner.pod and bool(occupant.granted & owner.granted))
-
-
-def _interrupts_on_exclusive(node: Snapshot) -> Iterator[Finding]:
-    exclusive = node.occupancy.exclusive
-    evidence = [
-        f"IRQ {irq.number}{f' ({irq.name})' if irq.name else ''} may run on {irq.cpus & exclusive}"
-        # Those without a driver never fire, so they come last.
-        for irq in sorted(node.facts.interrupts, key=lambda irq: not irq.name)
-        if irq.cpus & exclusive
-    ]
-    if not evidence:
-        return
-    if node.warden and node.warden.isolate_irqs:
-        severity, remedy = (
-            Severity.INFO,
-            "The kernel moves some by itself only: boot with isolcpus=managed_irq,CPUS.",
-        )
-    else:
-        severity = Severity.WARNING
-        remedy = (
-            "Set isolateIRQs: true in cpuwarden, or keep them on reserved CPUs with irqaffinity= at boot."
-        )
-    yield _shared(severity, "Interrupts may run on exclusive CPUs.", evidence, remedy)
-
-
-def _host_on_exclusive(node: Snapshot) -> Iterator[Finding]:
-    node.require(Source.PROCESSES)
-    exclusive = node.occupancy.exclusive
-    counts = Counter(
-        (each.name, each.cgroup, each.affinity & exclusive)
-        for each in node.occupancy.host_processes
-        if each.affinity & exclusive
-    )
-    evidence = [
-        f"{name}{f' ({count} processes)' if count > 1 else ''} in {cgroup} may run on {cpus}"
-        for (name, cgroup, cpus), count in counts.items()
-    ]
-    if evidence:
-        remedy = (
-            "Set isolateHost: true in cpuwarden, or give system.slice, user.slice and init.scope the "
-            "reserved CPUs with systemd's AllowedCPUs=."
-        )
-        yield _shared(Severity.WARNING, "Host processes may run on exclusive CPUs.", evidence, remedy)
-
-
-def _shared(severity: Severity, message: str, evidence: Sequence[str], remedy: str) -> Finding:
-    return Finding(Cause.EXCLUSIVE_CPU_SHARED, severity, message, evidence, remedy)
-
-
-def _inheritance(node: Snapshot, occupant: Occupant, by_pid: Mapping[int, Process]) -> str | None:
-    """A mask is inherited if what started the container has the same. Any other is the workload's choice."""
-    members = {process.pid for process in occupant.processes}
-    first = next((process for process in occupant.processes if process.parent not in members), None)
-    if first is None or occupant.container.is_pause or first.cpuset <= first.affinity:
-        return None
-    runtimes = (process for process in node.occupancy.host_processes if process.name in _RUNTIMES)
-    starter = by_pid.get(first.parent) or next(runtimes, None) or by_pid.get(1)
-    if (
-        starter is None
-        or starter.cpuset <= starter.affinity
-        or first.affinity != starter.affinity & first.cpuset
-    ):
-        return None
-    return (
-        f"{occupant.label} has the cpuset {first.cpuset}, and its threads only {first.affinity}, "
-        f"from {starter.name} (affinity {starter.affinity})"
+        remedy if node.kubelet_pins else ASK_STATUS,
     )

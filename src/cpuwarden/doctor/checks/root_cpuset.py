@@ -6,7 +6,7 @@ from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pools import derive_pools
 from cpuwarden.core.settings import CpuPolicy, PolicyOption
-from cpuwarden.doctor.checks.pools import unevenness
+from cpuwarden.doctor.checks.uneven import unevenness
 from cpuwarden.doctor.configs import quoted
 from cpuwarden.doctor.facts import Source, UnknownError
 from cpuwarden.doctor.findings import Cause, Finding, Severity

@@ -7,13 +7,11 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import CgroupDriver
 from cpuwarden.core.stock_kubelet import check_settings
 from cpuwarden.doctor.configs import quoted
-from cpuwarden.doctor.facts import Runtime, Source, UnknownError
+from cpuwarden.doctor.facts import OTHER_MANAGERS, Runtime, Source, UnknownError
 from cpuwarden.doctor.findings import Cause, Finding, Severity
-from cpuwarden.doctor.remedies import SAME_DRIVER, fix_lookalike, remove_checkpoint
+from cpuwarden.doctor.remedies import SAME_DRIVER, misspelt_setting, remove_checkpoint
 from cpuwarden.doctor.snapshot import Snapshot
 
-# The kernel cuts a process's name to 15 characters.
-_OTHER_MANAGERS = {"nri-resource-po": "an NRI resource policy", "cri-resmgr": "CRI Resource Manager"}
 # What a cgroupfs runtime makes of a systemd kubelet's `slice:prefix:id`.
 _UNEXPANDED_SLICE = re.compile(r"\.slice:[\w-]+:")
 
@@ -37,11 +35,7 @@ def settings_refused(node: Snapshot) -> Iterator[Finding]:
 
 def unknown_setting(node: Snapshot) -> Iterator[Finding]:
     for lookalike in node.config.lookalikes:
-        message = f"{lookalike.key} is not a kubelet setting, and has no effect."
-        remedy = fix_lookalike(lookalike)
-        yield Finding(
-            Cause.UNKNOWN_SETTING, Severity.WARNING, message, [f"it is in {lookalike.source}"], remedy
-        )
+        yield misspelt_setting(lookalike, f"it is in {lookalike.source}")
 
 
 def driver_mismatch(node: Snapshot) -> Iterator[Finding]:
@@ -90,13 +84,13 @@ def two_managers(node: Snapshot) -> Iterator[Finding]:
     node.require(Source.WARDEN)
     if not node.kubelet_pins and node.facts.warden is None:
         return
-    others = [each for each in node.processes if each.name in _OTHER_MANAGERS]
+    others = [each for each in node.processes if each.name in OTHER_MANAGERS]
     if others:
         manager = "the kubelet's static policy" if node.kubelet_pins else "cpuwarden"
         yield Finding(
             Cause.TWO_MANAGERS,
             Severity.ERROR,
-            f"Both {manager} and {_OTHER_MANAGERS[others[0].name]} write containers' cpusets.",
+            f"Both {manager} and {OTHER_MANAGERS[others[0].name]} write containers' cpusets.",
             [f"process {each.pid} is {each.name}" for each in others],
             "Keep one of them on this node.",
         )

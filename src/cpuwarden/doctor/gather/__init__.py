@@ -1,5 +1,6 @@
 """Reads a node once, into `Facts`. Nothing here writes, and nothing here judges."""
 
-from cpuwarden.doctor.gather.node import FACTS_PATH, gather
+from cpuwarden.doctor.gather.node import gather
+from cpuwarden.doctor.gather.warden import StateDirs
 
-__all__ = ["FACTS_PATH", "gather"]
+__all__ = ["StateDirs", "gather"]

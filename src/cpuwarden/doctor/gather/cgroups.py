@@ -12,6 +12,8 @@ from cpuwarden.core.pods import Qos
 from cpuwarden.core.settings import CgroupDriver
 from cpuwarden.doctor.configs import kubelet_settings
 from cpuwarden.doctor.facts import (
+    PAUSE,
+    SHORT_ID_LENGTH,
     Cgroups,
     ChildCgroup,
     Container,
@@ -34,7 +36,6 @@ _THROTTLED = re.compile(r"^nr_throttled ([0-9]{1,18})$", re.MULTILINE)
 # The kubelet links each container's log as POD_NAMESPACE_CONTAINER-ID.log, cut to 255 characters.
 _LOG_LINKS = "/var/log/containers"
 _LOG_LINK = re.compile(r"([^_]+)_([^_]+)_(.+)-([0-9a-f]{12,64})\.log")
-_SHORT_ID = 12
 _MOST_LEVELS = 8
 
 
@@ -45,7 +46,7 @@ def read_cgroups(
     cpuset = mounts.get("cpuset")
     if cpuset is None or not tree.exists(cpuset.point):
         raise UnknownError("no cpuset cgroup controller is mounted")
-    pause_cgroups = frozenset(process.cgroup for process in processes if process.name == "pause")
+    pause_cgroups = frozenset(process.cgroup for process in processes if process.name == PAUSE)
     reader = _Reader(tree, cpuset, mounts.get("cpu", cpuset), _container_names(tree), pause_cgroups)
     trees = [names for names in candidate_roots(kubelet, warden) if reader.exists(names.kubepods)]
     return Cgroups(
@@ -86,7 +87,7 @@ def _lacking(tree: FileTree, mounts: Mapping[str, CgroupMount], setting: str, cg
 def _container_names(tree: FileTree) -> dict[str, tuple[str, str]]:
     """The pod and the name, by the start of the container's id."""
     links = filter(None, map(_LOG_LINK.fullmatch, tree.names(_LOG_LINKS)))
-    return {link[4][:_SHORT_ID]: (f"{link[2]}/{link[1]}", link[3]) for link in links}
+    return {link[4][:SHORT_ID_LENGTH]: (f"{link[2]}/{link[1]}", link[3]) for link in links}
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class _Reader:
 
     def _pod(self, path: str, uid: str) -> Pod:
         containers = [self._container(child) for child in self._children(path)]
-        known = (self.names[each.id[:_SHORT_ID]][0] for each in containers if each.name)
+        known = (self.names[each.id[:SHORT_ID_LENGTH]][0] for each in containers if each.name)
         return Pod(
             uid, next(known, None), path, self._written(path) is not None, containers, self._quota(path)
         )
@@ -130,7 +131,7 @@ class _Reader:
         leaf = posixpath.basename(path)
         match = None if "conmon" in leaf else _CONTAINER_ID.search(leaf)
         container_id = match[0] if match else leaf.removesuffix(".scope")
-        _, name = self.names.get(container_id[:_SHORT_ID], (None, None))
+        _, name = self.names.get(container_id[:SHORT_ID_LENGTH], (None, None))
         has_no_log = bool(match) and name is None and self._logs_are_listed
         return Container(
             id=container_id,

@@ -9,21 +9,15 @@ from msgspec.structs import replace
 
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
-from cpuwarden.doctor.facts import Facts, Process, Source, UnknownError, Warden, parse_facts
+from cpuwarden.doctor.facts import FACTS_PATH, Facts, Process, Source, UnknownError, Warden, parse_facts
 from cpuwarden.doctor.gather.cgroups import read_cgroups
-from cpuwarden.doctor.gather.managers import (
-    GivenSettings,
-    find_warden,
-    load_given,
-    read_checkpoint,
-    read_kubelet,
-)
+from cpuwarden.doctor.gather.kubelet import read_checkpoint, read_kubelet
 from cpuwarden.doctor.gather.processes import read_interrupts, read_processes
 from cpuwarden.doctor.gather.runtime import read_runtime
+from cpuwarden.doctor.gather.settings import GivenSettings, load_given
+from cpuwarden.doctor.gather.warden import StateDirs, find_warden
 from cpuwarden.linux.filetree import FileTree
 from cpuwarden.linux.machine import Machine
-
-FACTS_PATH = "/cpuwarden/facts.json"
 
 _ONLY_TOPOLOGY = "this description of the machine has only its topology"
 _LIMITS_CPUS = re.compile(r"nosmt|smt=|smt-enabled=|maxcpus=|nr_cpus=|l1tf=full")
@@ -31,7 +25,7 @@ _LIMITS_CPUS = re.compile(r"nosmt|smt=|smt-enabled=|maxcpus=|nr_cpus=|l1tf=full"
 _Fact = TypeVar("_Fact")
 
 
-def gather(machine: Machine, config: Sequence[Path] = (), state_dir: str | None = None) -> Facts:
+def gather(machine: Machine, config: Sequence[Path] = (), state_dirs: StateDirs | None = None) -> Facts:
     """Settings in `config` stand in for those that the node has."""
     given = load_given(config, machine.tree)
     if machine.tree is None:
@@ -39,13 +33,13 @@ def gather(machine: Machine, config: Sequence[Path] = (), state_dir: str | None 
     elif (captured := machine.tree.read(FACTS_PATH)) is not None:
         facts = parse_facts(captured)
     else:
-        return _read_node(machine.tree, machine.topology.offline, given, state_dir)
+        return _read_node(machine.tree, machine.topology.offline, given, state_dirs or StateDirs())
     if given.kubelet:
         facts = replace(facts, kubelet=given.kubelet, kubelet_problem=None)
     return replace(facts, warden=_with_given(facts.warden, given))
 
 
-def _read_node(tree: FileTree, offline: CpuSet, given: GivenSettings, state_dir: str | None) -> Facts:
+def _read_node(tree: FileTree, offline: CpuSet, given: GivenSettings, state_dirs: StateDirs) -> Facts:
     gaps: dict[Source, str] = {}
 
     def attempt(source: Source, read: Callable[[], _Fact]) -> _Fact | None:
@@ -61,7 +55,9 @@ def _read_node(tree: FileTree, offline: CpuSet, given: GivenSettings, state_dir:
     except InputError as error:
         problem, gaps[Source.KUBELET] = str(error), "the kubelet's settings are not valid"
     processes = attempt(Source.PROCESSES, lambda: read_processes(tree))
-    warden = _with_given(attempt(Source.WARDEN, lambda: find_warden(tree, processes or [], state_dir)), given)
+    warden = _with_given(
+        attempt(Source.WARDEN, lambda: find_warden(tree, processes or [], state_dirs)), given
+    )
     return Facts(
         kubelet=kubelet,
         kubelet_problem=problem,
@@ -84,7 +80,8 @@ def _with_given(found: Warden | None, given: GivenSettings) -> Warden | None:
 def _has_systemd(tree: FileTree, processes: Sequence[Process] | None) -> bool | None:
     if tree.exists("/run/systemd/system"):
         return True
-    return None if processes is None else processes[0].name == "systemd"
+    # In a container, the first process can be this one, which is not listed.
+    return next((process.name == "systemd" for process in processes or () if process.pid == 1), None)
 
 
 def _returning_cpus(tree: FileTree, offline: CpuSet) -> CpuSet:

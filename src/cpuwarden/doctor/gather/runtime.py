@@ -3,18 +3,21 @@
 import fnmatch
 import posixpath
 import tomllib
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from cpuwarden.core.settings import CgroupDriver
 from cpuwarden.doctor.facts import Kubelet, Process, Runtime, UnknownError
-from cpuwarden.doctor.gather.managers import require_access
+from cpuwarden.doctor.gather.access import require_access
 from cpuwarden.doctor.gather.processes import command_line, option_values
 from cpuwarden.linux.filetree import FileTree
 
 _CONTAINERD_CONFIG = "/etc/containerd/config.toml"
 _CRIO_CONFIG = "/etc/crio/crio.conf"
 _NRI_SOCKET = "/run/nri/nri.sock"
-# The CRI plugin's name in versions 3, 2 and 1 of containerd's file.
+# Through a link to its own folder, an import could lead on for ever.
+_MOST_FILES = 256
+# The CRI plugin's name in versions 3 and later, 2 and 1 of containerd's file.
 _CRI_PLUGINS = ("io.containerd.cri.v1.runtime", "io.containerd.grpc.v1.cri", "cri")
 
 _Tables = Sequence[Mapping[str, object]]
@@ -24,12 +27,11 @@ def read_runtime(tree: FileTree, processes: Sequence[Process], kubelet: Kubelet 
     endpoint = str(kubelet.config.fields.get("containerRuntimeEndpoint", "")) if kubelet else ""
     if "docker" in endpoint:
         raise UnknownError("the runtime is Docker, whose settings are not read")
-    # A pod can run a runtime of its own.
-    on_host = {process.name: process for process in reversed(processes) if "kubepods" not in process.cgroup}
-    if "crio" in endpoint or (not endpoint and "crio" in on_host and "containerd" not in on_host):
-        return _crio(tree, command_line(tree, on_host["crio"]) if "crio" in on_host else [])
-    if "containerd" in on_host:
-        return _containerd(tree, _containerd_config(tree, processes))
+    crios, containerds = (_command_lines(tree, processes, name) for name in ("crio", "containerd"))
+    if "crio" in endpoint or (not endpoint and crios and not containerds):
+        return _crio(tree, next(iter(crios.values()), []))
+    if containerds:
+        return _containerd(tree, _containerd_config(containerds))
     if tree.exists(_CONTAINERD_CONFIG):
         return _containerd(tree, _CONTAINERD_CONFIG)
     if tree.exists(posixpath.dirname(_CRIO_CONFIG)):
@@ -37,27 +39,32 @@ def read_runtime(tree: FileTree, processes: Sequence[Process], kubelet: Kubelet 
     raise UnknownError("neither containerd nor CRI-O was found")
 
 
-def _containerd_config(tree: FileTree, processes: Sequence[Process]) -> str:
-    running = [it for it in processes if it.name == "containerd" and "kubepods" not in it.cgroup]
-    named = {next(option_values(command_line(tree, it), "--config", "-c"), None) for it in running}
+def _command_lines(tree: FileTree, processes: Sequence[Process], name: str) -> dict[Process, list[str]]:
+    """On the host only, since a pod can run a runtime of its own."""
+    return {each: command_line(tree, each) for each in processes if each.name == name and not each.in_pod}
+
+
+def _containerd_config(running: Mapping[Process, Sequence[str]]) -> str:
+    named = {next(option_values(argv, "--config", "-c"), None) for argv in running.values()}
     if len(named) > 1:
         raise UnknownError("several containerds run, with different settings")
-    if named == {None} and "k3s" in running[0].cgroup:
+    if named == {None} and any("k3s" in process.cgroup for process in running):
         raise UnknownError("k3s hides which settings its containerd runs with")
     return named.pop() or _CONTAINERD_CONFIG
 
 
 def _containerd(tree: FileTree, path: str) -> Runtime:
-    main = _load(tree, path)
-    tables = [main, *(_load(tree, imported) for imported in _imports(tree, path, main))]
+    tables = _load_with_imports(tree, path)
     uses_systemd = False
     for plugin in _CRI_PLUGINS:
         section = ("plugins", plugin, "containerd")
         handler = str(_lookup(tables, *section, "default_runtime_name") or "runc")
         uses_systemd |= _lookup(tables, *section, "runtimes", handler, "options", "SystemdCgroup") is True
     disabled = _lookup(tables, "plugins", "io.containerd.nri.v1.nri", "disable")
-    # containerd 2 has NRI on by default, and only it reads version 3.
-    enabled = not disabled if isinstance(disabled, bool) else main.get("version") == 3 or _nri_listens(tree)
+    # containerd 2 has NRI on by default, and only it reads version 3 and later.
+    version = tables[0].get("version")
+    on_by_default = isinstance(version, int) and version >= 3
+    enabled = not disabled if isinstance(disabled, bool) else on_by_default or _nri_listens(tree)
     return Runtime(
         "containerd", path, CgroupDriver.SYSTEMD if uses_systemd else CgroupDriver.CGROUPFS, enabled
     )
@@ -92,8 +99,19 @@ def _load(tree: FileTree, path: str) -> Mapping[str, object]:
         raise UnknownError(f"{path} is not valid TOML") from error
 
 
-def _imports(tree: FileTree, path: str, main: Mapping[str, object]) -> Iterator[str]:
-    patterns = main.get("imports")
+def _load_with_imports(tree: FileTree, path: str) -> _Tables:
+    """In containerd's order: each file once, and a file's imports after all that were named before them."""
+    tables: dict[str, Mapping[str, object]] = {}
+    pending = deque([path])
+    while pending and len(tables) < _MOST_FILES:
+        if (current := posixpath.normpath(pending.popleft())) not in tables:
+            tables[current] = _load(tree, current)
+            pending += _imports(tree, current, tables[current])
+    return list(tables.values())
+
+
+def _imports(tree: FileTree, path: str, table: Mapping[str, object]) -> Iterator[str]:
+    patterns = table.get("imports")
     for pattern in patterns if isinstance(patterns, list) else ():
         folder, name = posixpath.split(posixpath.join(posixpath.dirname(path), str(pattern)))
         require_access(tree, folder)
