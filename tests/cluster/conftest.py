@@ -1,4 +1,5 @@
 import fcntl
+import logging
 import os
 import socket
 import struct
@@ -42,6 +43,16 @@ def figure(capsys):
             print(f"\n{text}")
 
     return show
+
+
+@pytest.fixture
+def complaints(caplog):
+    """Gives our own warnings so far. What the libraries log depends on when a connection ends."""
+    return lambda: [
+        record
+        for record in caplog.records
+        if record.name.startswith("cpuwarden") and record.levelno >= logging.WARNING
+    ]
 
 
 @pytest.fixture

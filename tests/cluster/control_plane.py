@@ -6,6 +6,7 @@ import ssl
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ import yaml
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 API_PORT = 6443
-PATIENCE_S = 180
+PATIENCE_S = 300
 
 
 def wait_until(condition, what, period_s=0.2):
@@ -55,7 +56,8 @@ class ControlPlane:
             assert api_server.poll() is None, self.log("kube-apiserver")[-2000:]
             self.kubectl("apply", "-k", DEPLOY)
             self.kubectl("apply", "-k", DEPLOY / "scheduler")
-            self.kubectl("wait", "--for=condition=Established", "crd/nodecpureports.cpuwarden.io")
+            self.wait_until_accepted("GET", "/apis/cpuwarden.io/v1/nodecpureports")
+            self.wait_until_accepted("GET", "/api/v1/namespaces/default")
             yield self
 
     @contextmanager
@@ -77,19 +79,32 @@ class ControlPlane:
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    def call(self, method, path, body=None):
+    def call(self, method, path, body=None, token=None):
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         request = urllib.request.Request(
             f"https://127.0.0.1:{API_PORT}{path}",
             method=method,
             data=None if body is None else json.dumps(body).encode(),
-            headers={"Authorization": f"Bearer {self._admin_token}", "Content-Type": content_type},
+            headers={"Authorization": f"Bearer {token or self._admin_token}", "Content-Type": content_type},
         )
         opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=self._tls)
         )
         with opener.open(request, timeout=PATIENCE_S) as response:
             return json.load(response) if response.headers.get_content_subtype() == "json" else None
+
+    def refusal(self, *request, **options):
+        """The server's reason, or nothing if it accepts."""
+        try:
+            self.call(*request, **options)
+        except urllib.error.HTTPError as error:
+            with error:
+                return f"{error.code} {error.read().decode()}"
+        return ""
+
+    def wait_until_accepted(self, method, path, body=None, token=None):
+        """The server learns of kinds, roles, policies, nodes and classes through caches, a moment late."""
+        wait_until(lambda: not self.refusal(method, path, body, token), f"{method} {path} to be accepted")
 
     def items(self, path):
         return self.call("GET", path)["items"]
@@ -102,10 +117,15 @@ class ControlPlane:
         body = kind | {"metadata": {"name": node}, "heartbeat": "2020-01-01T00:00:00Z", "report": report}
         self.call("POST", "/apis/cpuwarden.io/v1/nodecpureports", body)
 
-    def agent_kubeconfig(self, node, port=API_PORT):
+    def agent_token(self, node):
         """The DaemonSet's account, with a token that names the node, as its pod's would."""
         bound = {"boundObjectRef": {"apiVersion": "v1", "kind": "Node", "name": node}}
-        return self._write_kubeconfig(node, self._token("cpuwarden-agent", bound), port)
+        token = self._token("cpuwarden-agent", bound)
+        self.wait_until_accepted("GET", f"/api/v1/nodes/{node}", token=token)
+        return token
+
+    def agent_kubeconfig(self, node, port=API_PORT):
+        return self._write_kubeconfig(node, self.agent_token(node), port)
 
     def scheduler_kubeconfig(self):
         return self._write_kubeconfig("scheduler", self._token("cpuwarden-scheduler", {}))
@@ -152,7 +172,8 @@ class ControlPlane:
             "clusters": [{"name": "test", "cluster": cluster}],
             "users": [{"name": name, "user": {"token": token}}],
         }
-        path = self.folder / f"{name}.kubeconfig"
+        # A process that was just started may still be reading the last one.
+        path = self.folder / f"{name}-{secrets.token_hex(4)}.kubeconfig"
         path.write_text(json.dumps(config))
         return path
 

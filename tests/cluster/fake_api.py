@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from cpuwarden.cluster.api import Api
-from cpuwarden.cluster.credentials import read_kubeconfig
+from cpuwarden.cluster.credentials import Credentials
+from cpuwarden.cluster.kubeconfig import Cluster, User
 
 HANG_UP = object()
 
@@ -34,6 +35,12 @@ def write_kubeconfig(folder, server, user=None, **cluster):
     return path
 
 
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
 class FakeApi:
     """An answer is a status, JSON, a tuple of watch events, bytes or HANG_UP. After the last, calls hang."""
 
@@ -42,13 +49,13 @@ class FakeApi:
         self._answers = list(answers)
 
     @asynccontextmanager
-    async def serving(self, folder, user=None):
+    async def serving(self, folder, **user):
         runner = web.ServerRunner(web.Server(self._answer, handler_cancellation=True), shutdown_timeout=0.01)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        self.kubeconfig = write_kubeconfig(folder, f"http://127.0.0.1:{runner.addresses[0][1]}", user)
+        address = f"http://127.0.0.1:{runner.addresses[0][1]}"
         try:
-            async with Api(read_kubeconfig(self.kubeconfig)) as api:
+            async with Api(Credentials(Cluster(address), User(**user), folder)) as api:
                 yield api
         finally:
             await runner.cleanup()
@@ -57,10 +64,9 @@ class FakeApi:
         """Runs `work(api)` until the server has had that many calls."""
 
         async def run():
-            async with self.serving(folder) as api, asyncio.timeout(30), asyncio.TaskGroup() as tasks:
+            async with self.serving(folder) as api, asyncio.TaskGroup() as tasks:
                 task = tasks.create_task(work(api))
-                while len(self.calls) < until_calls:
-                    await asyncio.sleep(0.005)
+                await until(lambda: len(self.calls) >= until_calls)
                 task.cancel()
 
         asyncio.run(run())

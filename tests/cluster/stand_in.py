@@ -9,6 +9,7 @@ from cpuwarden.cluster.link import connect
 from cpuwarden.core.admission import place
 from cpuwarden.core.pods import Role
 from cpuwarden.core.refusal import Refusal
+from tests.cluster.control_plane import PATIENCE_S
 
 LONGEST_START_S = 2.0
 
@@ -31,7 +32,7 @@ class StandIn:
         self.link = connect(name, kubeconfig)
         self.ledger = ledger
         self.refused = {}
-        self._seen = set()
+        self.seen = set()
         self._random = random.Random(name)
 
     async def run(self):
@@ -43,14 +44,15 @@ class StandIn:
         self._change(self.ledger.without(uid))
 
     def _pod_changed(self, uid):
-        if uid not in self._seen:
-            self._seen.add(uid)
+        if uid not in self.seen:
+            self.seen.add(uid)
             self._later(self._start, self.link.pod(uid))
 
     def _start(self, pod):
         outcome = place(self.ledger, pod)
         if isinstance(outcome, Refusal):
-            self.refused[pod.name] = outcome
+            # Replaced, not changed, because the test's thread reads it.
+            self.refused = self.refused | {pod.name: outcome}
             return
         self._change(outcome)
         for container in pod.containers:
@@ -70,7 +72,7 @@ class StandIn:
 
 @contextmanager
 def in_background(*coroutines):
-    """Runs them on one loop in a thread. Gives a function that calls another on that loop."""
+    """Runs them on one loop in a thread. Gives a function that calls another there, for its result."""
     started = Future()
 
     async def run_all():
@@ -81,8 +83,15 @@ def in_background(*coroutines):
     with ThreadPoolExecutor(1) as thread:
         outcome = thread.submit(asyncio.run, run_all())
         loop, task = started.result()
+
+        def call(function, *arguments):
+            async def on_the_loop():
+                return function(*arguments)
+
+            return asyncio.run_coroutine_threadsafe(on_the_loop(), loop).result(PATIENCE_S)
+
         try:
-            yield loop.call_soon_threadsafe
+            yield call
         finally:
             if not outcome.done():
                 loop.call_soon_threadsafe(task.cancel)

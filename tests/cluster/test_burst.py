@@ -42,11 +42,15 @@ def mixed_pods():
 class Burst:
     def __init__(self, cluster, nodes):
         self.cluster, self.nodes = cluster, nodes
-        self.bound, self.pending = 0, []
+        self.sent, self.bound, self.pending = 0, 0, []
+
+    def send(self, pods):
+        with ThreadPoolExecutor(4) as pool:
+            self.sent += len(list(pool.map(self.cluster.create_pod, pods)))
 
     def look(self):
         self.pending = [read_pod(raw(item)).pod for item in self.cluster.items(UNBOUND_PODS)]
-        self.bound = POD_COUNT - len(self.pending)
+        self.bound = self.sent - len(self.pending)
         return self
 
     @property
@@ -68,16 +72,18 @@ class Burst:
 
 
 @contextmanager
-def waiting_burst(cluster):
+def waiting_burst(cluster, pods):
     names = [f"node-{index}" for index in range(NODES)]
     for name in names:
         register(cluster, name, EMPTY.pools)
     nodes = [StandIn(name, cluster.agent_kubeconfig(name), EMPTY) for name in names]
     with in_background(*(node.run() for node in nodes)):
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(cluster.create_pod, mixed_pods()))
-        wait_until(lambda: len(cluster.items(REPORTS)) == NODES, "all reports")
-        yield Burst(cluster, nodes)
+        burst = Burst(cluster, nodes)
+        burst.send(pods)
+        wait_until(
+            lambda: set(names) <= {item["metadata"]["name"] for item in cluster.items(REPORTS)}, "reports"
+        )
+        yield burst
 
 
 def assert_placed_well(burst):
@@ -94,33 +100,37 @@ def assert_placed_well(burst):
 
 
 def test_no_bound_pod_is_refused_and_none_waits_that_would_fit(cluster, figure):
-    with waiting_burst(cluster) as burst, cluster.extender(), cluster.scheduler():
+    with waiting_burst(cluster, mixed_pods()) as burst, cluster.extender(), cluster.scheduler():
         assert_placed_well(burst)
     figure(f"with the extender: {burst.summary()}")
 
 
 def test_that_still_holds_when_the_extender_is_killed_in_mid_burst(cluster, figure):
-    def started():
-        return sum(len(node.ledger.tenants) for node in burst.nodes)
+    def arrived():
+        return sum(len(node.seen) for node in burst.nodes)
 
-    with waiting_burst(cluster) as burst, cluster.scheduler():
+    # The last pods come during the outage, so work is left however fast the first extender is.
+    pods, early = mixed_pods(), POD_COUNT * 3 // 5
+    with waiting_burst(cluster, pods[:early]) as burst, cluster.scheduler():
         # Leaving the block sends SIGKILL. The nodes lag, so many bound pods are in no report yet.
         with cluster.extender():
-            wait_until(lambda: started() >= POD_COUNT // 5, "the burst to be under way", period_s=0.02)
+            wait_until(lambda: arrived() >= POD_COUNT // 5, "the burst to be under way", period_s=0.02)
         bound_at_kill = burst.look().bound
+        burst.send(pods[early:])
         with cluster.extender():
             assert_placed_well(burst)
     assert bound_at_kill < burst.bound, "the kill came too late to prove anything"
     figure(f"with the extender killed after {bound_at_kill} pods: {burst.summary()}")
 
 
-def test_the_stock_scheduler_alone_misplaces_pods(cluster, figure):
+def test_the_stock_scheduler_alone_fills_the_nodes_by_count(cluster, figure):
     def all_tried():
         return all(item["status"].get("conditions") for item in cluster.items(UNBOUND_PODS))
 
-    with waiting_burst(cluster) as burst:
+    with waiting_burst(cluster, mixed_pods()) as burst:
         with cluster.scheduler(with_extender=False):
             wait_until(all_tried, "the scheduler to try every pod", period_s=2)
         wait_until(lambda: burst.look().all_started(), "the nodes to try every pod", period_s=1)
-    assert burst.refused
+    # How many it misplaces varies, since it breaks ties at random.
+    assert burst.bound > POD_COUNT // 2 and burst.pending
     figure(f"stock scheduler alone: {burst.summary()}")

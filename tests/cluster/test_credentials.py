@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import socket
 import subprocess
 import sys
 
@@ -7,9 +8,10 @@ import pytest
 
 from cpuwarden.cluster import credentials
 from cpuwarden.cluster.api import Api, ApiError, UnreachableError
-from cpuwarden.cluster.credentials import find_credentials, read_kubeconfig
+from cpuwarden.cluster.credentials import find_credentials
 from cpuwarden.cluster.link import connect
-from cpuwarden.core.errors import InputError
+from cpuwarden.cluster.overview import fetch_overview
+from cpuwarden.core.errors import InputError, WardenError
 from tests.cluster.fake_api import FakeApi, write_kubeconfig
 
 SERVER = "https://127.0.0.1:1"
@@ -55,7 +57,7 @@ def test_credentials_need_a_valid_node_name(service_account, name):
         (
             "current-context: a\ncontexts: [{name: a, context: {cluster: b}}]\n"
             "clusters: [{name: b, cluster: {}}]",
-            "missing required field `server`",
+            "cluster b: .*missing required field `server`",
         ),
     ],
 )
@@ -63,7 +65,37 @@ def test_a_bad_kubeconfig_is_named_with_its_fault(tmp_path, text, complaint):
     path = tmp_path / "config"
     path.write_text(text)
     with pytest.raises(InputError, match=f"{path}: .*{complaint}"):
-        read_kubeconfig(path)
+        find_credentials(path)
+
+
+@pytest.mark.parametrize("key", ["as", "username", "auth-provider"])
+def test_a_way_to_log_in_that_would_be_passed_over_is_refused(tmp_path, key):
+    with pytest.raises(InputError, match=f"user me: `{key}` is not supported"):
+        find_credentials(write_kubeconfig(tmp_path, SERVER, {"token": "secret", key: "viewer"}))
+
+
+@pytest.mark.parametrize(("server", "token"), [(SERVER, "secret"), ("http://127.0.0.1:1", None)])
+def test_a_token_is_never_sent_in_the_clear(tmp_path, server, token):
+    assert asyncio.run(find_credentials(write_kubeconfig(tmp_path, server)).fetch_token()) == token
+
+
+@pytest.mark.parametrize("server", ["127.0.0.1:6443", "https://127.0.0.1:99999", "https://", "https://[::1"])
+def test_a_server_must_be_a_url(tmp_path, server):
+    with pytest.raises(InputError, match=r"cluster here: .* is not a URL"):
+        find_credentials(write_kubeconfig(tmp_path, server))
+
+
+def test_a_token_may_end_in_a_line_break(tmp_path):
+    found = find_credentials(write_kubeconfig(tmp_path, SERVER, {"token": "secret\n"}))
+    assert asyncio.run(found.fetch_token()) == "secret"
+
+
+def test_cluster_status_says_why_there_is_no_connection(tmp_path):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        server = f"https://127.0.0.1:{not_listening.getsockname()[1]}"
+        with pytest.raises(WardenError, match=f"no connection to {server}: Connection refused; check"):
+            asyncio.run(fetch_overview(find_credentials(write_kubeconfig(tmp_path, server))))
 
 
 def test_a_rotated_token_is_read_again_after_a_refusal(tmp_path):
@@ -71,7 +103,7 @@ def test_a_rotated_token_is_read_again_after_a_refusal(tmp_path):
 
     async def scenario():
         (tmp_path / "token").write_text("old")
-        async with server.serving(tmp_path, {"tokenFile": "token"}) as api:
+        async with server.serving(tmp_path, token_file="token") as api:
             with pytest.raises(ApiError, match="does not accept"):
                 await api.get("/")
             (tmp_path / "token").write_text("new")
@@ -89,7 +121,7 @@ def test_a_credential_plugin_supplies_the_token(tmp_path):
         "args": ["-c", program],
         "env": [{"name": "WHO", "value": "me"}],
     }
-    found = read_kubeconfig(write_kubeconfig(tmp_path, SERVER, {"exec": plugin}))
+    found = find_credentials(write_kubeconfig(tmp_path, SERVER, {"exec": plugin}))
     assert asyncio.run(found.fetch_token()) == "me"
 
 
@@ -101,14 +133,14 @@ def test_inline_certificates_load(tmp_path):
     data = base64.b64encode(made.stdout).decode()
     user = {"client-certificate-data": data, "client-key-data": data}
     path = write_kubeconfig(tmp_path, SERVER, user, **{"certificate-authority-data": data})
-    assert len(read_kubeconfig(path).tls_context().get_ca_certs()) == 1
+    assert len(find_credentials(path).tls_context().get_ca_certs()) == 1
 
 
 def test_a_certificate_that_is_not_there_yet_is_a_passing_fault_that_names_it(tmp_path):
     path = write_kubeconfig(tmp_path, SERVER, {"client-certificate": "pki/current.pem"})
 
     async def call():
-        async with Api(read_kubeconfig(path)) as api:
+        async with Api(find_credentials(path)) as api:
             await api.get("/")
 
     with pytest.raises(UnreachableError, match=f"{tmp_path}/pki/current.pem"):

@@ -7,11 +7,12 @@ from aiohttp.test_utils import TestClient, TestServer
 from click.testing import CliRunner
 
 from cpuwarden.cli.main import cpuwarden
+from cpuwarden.cli.scheduler import parse_loopback
 from cpuwarden.cluster import extender_server
 from cpuwarden.cluster.api import ApiError, UnreachableError
 from cpuwarden.cluster.api_pods import read_pod
 from cpuwarden.cluster.extender import SETTLE_AFTER_S, BindError, Extender
-from cpuwarden.cluster.extender_server import Verbs, make_app, parse_loopback
+from cpuwarden.cluster.extender_server import Verbs, make_app
 from cpuwarden.cluster.fleet import Fleet
 from cpuwarden.cluster.report import STALE_AFTER_S
 from cpuwarden.cluster.verdicts import SILENT, UNREADABLE
@@ -200,14 +201,14 @@ def test_a_silent_node_is_avoided_until_it_beats_again_by_whatever_clock():
     assert scene.takes(2)
 
 
-def test_an_unreadable_report_closes_only_its_own_node(caplog):
+def test_an_unreadable_report_closes_only_its_own_node(complaints):
     scene, future = Scene(b=EMPTY), stored_report("a", EMPTY)
     for version in (2, 3):
         future["report"]["version"] = version
         scene.fleet.put_report("a", raw(future))
     assert scene.extender.filter(pod("new", 2), ["a", "b"]) == {"a": UNREADABLE}
     assert scene.takes("500m")
-    assert len(caplog.records) == 1
+    assert len(complaints()) == 1
 
 
 def test_a_replaced_report_outlives_the_news_that_the_old_one_is_gone():
@@ -272,9 +273,7 @@ def test_a_bad_request_is_answered_with_its_fault(verb, body, status, complaint)
     assert complaint in answer["Error"]
 
 
-@pytest.mark.parametrize(
-    "address", ["0.0.0.0:1", ":1", "[::]:1", "192.0.2.1:1", "host:1", "127.0.0.1", "[::1]:0"]
-)
+@pytest.mark.parametrize("address", ["0.0.0.0:1", "[::]:1", "192.0.2.1:1", "host:1"])
 def test_the_extender_listens_on_nothing_but_loopback(address):
     result = CliRunner().invoke(cpuwarden, ["scheduler", "--listen", address, "--kubeconfig", "absent"])
     assert result.exit_code == 2
@@ -284,3 +283,4 @@ def test_the_extender_listens_on_nothing_but_loopback(address):
 def test_loopback_has_several_spellings():
     assert parse_loopback("[::1]:80") == ("::1", 80)
     assert parse_loopback("localhost:80") == ("127.0.0.1", 80)
+    assert parse_loopback(":80") == ("127.0.0.1", 80)

@@ -2,16 +2,15 @@
 
 import asyncio
 import json
-import logging
 import time
 from contextlib import suppress
 
 import pytest
 
 from cpuwarden.cluster import events, publisher
-from cpuwarden.cluster.api import MERGE_PATCH, Api, ApiError
+from cpuwarden.cluster.api import Api
 from cpuwarden.cluster.api_pods import PODS
-from cpuwarden.cluster.credentials import read_kubeconfig
+from cpuwarden.cluster.credentials import find_credentials
 from cpuwarden.cluster.link import connect
 from cpuwarden.cluster.node_object import STARTUP_TAINT
 from cpuwarden.cluster.report import REPORTS
@@ -68,8 +67,9 @@ class Relay:
             self.turned_away += 1
             writer.transport.abort()
             return
+        self._writers.append(writer)
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", API_PORT)
-        self._writers += [writer, far_writer]
+        self._writers.append(far_writer)
         with suppress(OSError, asyncio.CancelledError):
             await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
 
@@ -90,10 +90,10 @@ def test_kubectl_describe_shows_events_of_a_pod_and_of_a_mirror_pod(cluster, lin
         return sorted(event["count"] for selector in selectors for event in cluster.items(selector))
 
     with in_background(link.run(ignore)) as call:
-        wait_until(lambda: link.pod(uid) and link.pod(STATIC_UID), "both pods")
-        refusal = Notice(NoticeKind.REFUSED, link.pod(uid), "app", "no room")
+        wait_until(lambda: call(link.pod, uid) and call(link.pod, STATIC_UID), "both pods")
+        refusal = Notice(NoticeKind.REFUSED, call(link.pod, uid), "app", "no room")
         call(link.record, refusal)
-        call(link.record, Notice(NoticeKind.GRANTED, link.pod(STATIC_UID), "app", "granted CPU 3"))
+        call(link.record, Notice(NoticeKind.GRANTED, call(link.pod, STATIC_UID), "app", "granted CPU 3"))
         wait_until(lambda: counts() == [1, 1], "two Events")
         call(link.record, refusal)
         call(link.record, refusal)
@@ -111,7 +111,7 @@ def test_only_our_taint_is_lifted_and_only_when_ready(cluster, link):
 
     uid = cluster.create_pod(manifest("any", 1, nodeName="here"))
     with in_background(link.run(ignore)) as call:
-        wait_until(lambda: link.pod(uid), "the link to work")
+        wait_until(lambda: call(link.pod, uid), "the link to work")
         assert len(taints()) == 3
         call(link.mark_ready)
         wait_until(lambda: len(taints()) < 3, "the taint to go")
@@ -135,44 +135,44 @@ def test_only_our_taint_is_lifted_and_only_when_ready(cluster, link):
 def test_the_agents_account_can_change_nothing_else(cluster, link, path, patch, complaint):
     register(cluster, "other", EMPTY.pools, taints=[OURS])
     cluster.create_report("other", {"version": 1})
+    token = cluster.agent_token("here")
 
-    async def attempt():
-        async with Api(read_kubeconfig(cluster.agent_kubeconfig("here"))) as api:
-            await api.send("PATCH", path, patch, content_type=MERGE_PATCH)
+    def refusal():
+        return cluster.refusal("PATCH", f"{path}?dryRun=All", patch, token)
 
-    with pytest.raises(ApiError, match=complaint):
-        asyncio.run(attempt())
+    # An admission policy comes into force some time after it is made.
+    wait_until(lambda: complaint in refusal(), f"the refusal {complaint!r}")
 
 
-def test_an_outage_loses_nothing_and_is_logged_once(cluster, link, caplog):
+def test_an_outage_loses_nothing_and_is_logged_once(cluster, link, complaints):
     relay, changed = Relay(), []
     link = connect("here", cluster.agent_kubeconfig("here", RELAY_PORT))
     staying, leaving = (cluster.create_pod(manifest(name, 2, nodeName="here")) for name in ("stays", "goes"))
     elsewhere = cluster.create_pod(manifest("elsewhere", 2, nodeName="other"))
 
     with in_background(relay.run_beside(link.run(changed.append))) as call:
-        wait_until(lambda: len(changed) == 2, "the first list")
+        wait_until(lambda: {staying, leaving} <= set(changed), "both pods")
         call(relay.cut)
         wait_until(lambda: relay.turned_away >= 3, "several tries")
         cluster.call("DELETE", "/api/v1/namespaces/default/pods/goes", {"gracePeriodSeconds": 0})
         arriving = cluster.create_pod(manifest("arrives", 2, nodeName="here"))
-        call(link.record, Notice(NoticeKind.MOVED, link.pod(staying), "app", "moved meanwhile"))
+        call(link.record, Notice(NoticeKind.MOVED, call(link.pod, staying), "app", "moved meanwhile"))
         call(link.publish, EMPTY, {})
-        assert link.pod(leaving), "the cache answers while the server is away"
+        assert call(link.pod, leaving), "the cache answers while the server is away"
 
         relay.open = True
-        wait_until(lambda: link.pod(arriving) and not link.pod(leaving), "the cache to catch up")
+        wait_until(lambda: call(link.pod, arriving) and not call(link.pod, leaving), "the cache to catch up")
         wait_until(lambda: cluster.items(REPORTS), "the report")
         wait_until(lambda: cluster.items("/api/v1/events?fieldSelector=reason=CPUsMoved"), "the Event")
 
     assert changed.count(staying) == 1
     assert link.pod(elsewhere) is None
-    warnings = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-    assert len([warning for warning in warnings if "cannot watch" in warning]) == 1
+    assert sum("cannot watch" in record.getMessage() for record in complaints()) == 1
 
 
-def test_a_watch_that_the_server_calls_expired_is_followed_by_a_new_list(cluster, link, caplog):
+def test_a_watch_that_the_server_calls_expired_is_followed_by_a_new_list(cluster, link, complaints):
     seen, created = set(), []
+    credentials = find_credentials(cluster.agent_kubeconfig("here"))
 
     class Forgetful(Api):
         def watch(self, path, params):
@@ -182,19 +182,20 @@ def test_a_watch_that_the_server_calls_expired_is_followed_by_a_new_list(cluster
             return super().watch(path, params | {"resourceVersion": "1"})
 
     async def follow():
-        async with Forgetful(read_kubeconfig(cluster.agent_kubeconfig("here"))) as api:
+        async with Forgetful(credentials) as api:
             await Watcher(api, "pods", PODS, lambda uid, _: seen.add(uid), seen.discard).run()
 
     with in_background(follow()):
         wait_until(lambda: seen, "the pod")
     assert seen == set(created)
-    assert not caplog.records
+    assert not complaints()
 
 
 def test_a_report_is_written_on_change_and_for_a_heartbeat_only(cluster, link, monkeypatch):
     def report():
         return next(iter(cluster.items(REPORTS)), None)
 
+    monkeypatch.setattr(publisher, "HEARTBEAT_S", 3600)
     holding = place(EMPTY, guaranteed("db", 2))
     with in_background(link.run(ignore)) as call:
         call(link.publish, EMPTY, {})
@@ -243,7 +244,7 @@ def test_a_node_resource_topology_is_kept_where_that_kind_is_installed(cluster, 
 
     cluster.kubectl("create", "-f", "-", stdin=json.dumps(kind))
     try:
-        cluster.kubectl("wait", "--for=condition=Established", f"crd/{kind['metadata']['name']}")
+        cluster.wait_until_accepted("GET", TOPOLOGIES)
         with in_background(link.run(ignore)) as call:
             call(link.publish, EMPTY, {})
             wait_until(lambda: available() == {"node-0": "7", "node-1": "8"}, "the export")

@@ -2,6 +2,8 @@ import pytest
 
 from cpuwarden.cluster.api_pods import read_pod
 from cpuwarden.cluster.node_pods import NodePods
+from cpuwarden.cluster.report import READ_REMEDIES, REPORTS
+from cpuwarden.cluster.watch import Watcher
 from tests.cluster.api_objects import raw, stored_pod
 from tests.cluster.fake_api import FakeApi
 
@@ -32,34 +34,50 @@ def test_a_watch_that_ends_resumes_from_its_last_bookmark(tmp_path):
     assert (pods.get("a"), pods.get("b").name, changed) == (None, "b", ["a", "b"])
 
 
-def test_an_expired_watch_lists_again_and_forgets_what_went_meanwhile(tmp_path, caplog):
+def test_an_expired_watch_lists_nothing_older_and_forgets_what_went_meanwhile(tmp_path, complaints):
     before = listing(stored_pod("stays", 1), stored_pod("goes", 1))
-    pages = listing(stored_pod("stays", 1), more="next"), listing(stored_pod("new", 1))
-    server, pods, changed = follow(tmp_path, before, EXPIRED, *pages)
-    assert server.calls[3].query["continue"] == "next"
+    after = listing(stored_pod("stays", 1), stored_pod("new", 1))
+    server, pods, changed = follow(tmp_path, before, EXPIRED, after)
+    assert server.calls[2].query == {"fieldSelector": "spec.nodeName=here", "resourceVersion": "5"}
     assert (pods.get("goes"), changed) == (None, ["stays", "goes", "new"])
-    assert not caplog.records
+    assert not complaints()
+
+
+@pytest.mark.parametrize("status", [410, 504])
+def test_a_server_that_lacks_our_version_is_asked_for_its_latest_in_pages(tmp_path, status):
+    pages = listing(stored_pod("a", 1), version="2", more="next"), listing(stored_pod("b", 1), version="2")
+    server, _, changed = follow(tmp_path, listing(), 503, 503, status, *pages)
+    assert [call.query.get("resourceVersion") for call in server.calls[-4:]] == ["5", None, None, "2"]
+    assert (server.calls[-2].query["continue"], changed) == ("next", ["a", "b"])
 
 
 @pytest.mark.parametrize("fault", [503, 403, b"<html>a proxy's page\n"])
-def test_a_lasting_fault_is_logged_once_and_the_cache_stays(tmp_path, caplog, fault):
+def test_a_lasting_fault_is_logged_once_and_the_cache_stays(tmp_path, complaints, fault):
     _, pods, _ = follow(tmp_path, listing(stored_pod("a", 1)), *[fault] * 5)
     assert pods.get("a")
-    assert len(caplog.records) == 1
+    assert len(complaints()) == 1
 
 
-def test_an_unreadable_pod_is_logged_once_and_does_not_hide_the_others(tmp_path, caplog):
+def test_a_kind_that_is_not_installed_is_logged_with_the_remedy(tmp_path, complaints):
+    def watch(api):
+        return Watcher(api, "reports", REPORTS, print, print, remedies=READ_REMEDIES).run()
+
+    FakeApi(404).drive(tmp_path, watch, until_calls=2)
+    assert ["kubectl apply -k deploy/reports" in record.getMessage() for record in complaints()] == [True]
+
+
+def test_an_unreadable_pod_is_logged_once_and_does_not_hide_the_others(tmp_path, complaints):
     bad = stored_pod("bad", "lots")
     _, pods, _ = follow(tmp_path, listing(bad, stored_pod("good", 1)), ({"type": "MODIFIED", "object": bad},))
     assert pods.get("good")
-    assert ["'bad'" in message for message in caplog.messages] == [True]
+    assert ["'bad'" in record.getMessage() for record in complaints()] == [True]
 
 
-def test_a_listener_that_fails_does_not_end_the_watch(tmp_path, caplog):
+def test_a_listener_that_fails_does_not_end_the_watch(tmp_path, complaints):
     server, pods = FakeApi(listing(stored_pod("a", 1), stored_pod("b", 1))), NodePods("here")
     server.drive(tmp_path, lambda api: pods.run(api, {"b": None}.pop), until_calls=2)
     assert pods.get("b")
-    assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+    assert [record.exc_info[0] for record in complaints()] == [KeyError]
 
 
 def test_long_lines_and_unicode_line_ends_do_not_break_a_watch(tmp_path):

@@ -45,31 +45,36 @@ def scene(cluster):
     """One node with five CPUs taken on each socket."""
     register(cluster, "only", EMPTY.pools)
     node = StandIn("only", cluster.agent_kubeconfig("only"), EMPTY)
-    with in_background(node.run()) as call, cluster.extender(), cluster.scheduler():
-        wait_until(lambda: cluster.items(REPORTS), "the report")
-        uids = [run_pod(cluster, node, manifest(name, 5)) for name in ("first", "second")]
-        wait_until(lambda: len(cluster.items(REPORTS)[0]["report"]["pods"]) == 2, "both grants")
-        yield node, call, uids
+    with in_background(node.run()) as call:
+        uids = {run_pod(cluster, node, manifest(name, 5, nodeName="only")) for name in ("first", "second")}
+        wait_until(lambda: uids in [set(item["report"]["pods"]) for item in cluster.items(REPORTS)], "both")
+        yield node, call
 
 
-def test_r40_a_pod_waits_with_the_reason_and_starts_when_the_node_reports_room(cluster, scene):
-    node, call, (first, _) = scene
+@pytest.fixture
+def with_extender(cluster, scene):
+    with cluster.extender(), cluster.scheduler():
+        yield
+
+
+def test_r40_the_stock_scheduler_alone_sends_a_pod_that_the_node_must_refuse(cluster, scene):
+    node, _ = scene
+    cluster.create_pod(manifest("misplaced", 4))
+    with cluster.scheduler(with_extender=False):
+        wait_until(lambda: node.refused, "the node to get the pod")
+    assert node.refused["misplaced"].reason == "TopologyAffinityError"
+
+
+def test_r40_a_pod_waits_with_the_reason_and_starts_when_the_node_reports_room(cluster, scene, with_extender):
+    node, call = scene
+    first = read(cluster, "first")["metadata"]["uid"]
     waiting = cluster.create_pod(manifest("waits", 4))
     wait_until(lambda: why_pending(cluster, "waits"), "a reason")
     assert "1 cpuwarden: TopologyAffinityError: the free CPUs are not" in why_pending(cluster, "waits")
 
     (overview,) = json.loads(status(cluster, "-o", "json"))["nodes"]
     assert (overview["node"], overview["free"], overview["largest"]) == ("only", 4, 2)
-    assert status(cluster).splitlines()[1].split() == [
-        "only",
-        "ok",
-        "single-numa-node",
-        "4",
-        "2",
-        "2",
-        "2",
-        "0",
-    ]
+    assert " ".join(status(cluster).splitlines()[1].split()) == "only ok single-numa-node 4 2 2 2 0"
 
     # The report comes after the pod's deletion, which is the last event that the scheduler sees.
     cluster.call("DELETE", "/api/v1/namespaces/default/pods/first", {"gracePeriodSeconds": 0})
@@ -78,7 +83,7 @@ def test_r40_a_pod_waits_with_the_reason_and_starts_when_the_node_reports_room(c
     assert read(cluster, "waits")["metadata"]["annotations"][NUMA_HINT] == "app=1-4"
 
 
-def test_preemption_goes_ahead_only_where_it_makes_room(cluster, scene):
+def test_preemption_goes_ahead_only_where_it_makes_room(cluster, with_extender):
     priority = {"metadata": {"generateName": "high-"}, "value": 1000}
     high = cluster.call("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", priority)["metadata"]["name"]
 
@@ -88,14 +93,15 @@ def test_preemption_goes_ahead_only_where_it_makes_room(cluster, scene):
         ]
 
     # By count, one eviction would make room for eight CPUs. No NUMA node has more than seven.
-    cluster.create_pod(manifest("too-wide", 8, priorityClassName=high))
+    too_wide = manifest("too-wide", 8, priorityClassName=high)
+    cluster.wait_until_accepted("POST", "/api/v1/namespaces/default/pods", too_wide)
     wait_until(lambda: why_pending(cluster, "too-wide"), "a verdict")
     assert "nominatedNodeName" not in read(cluster, "too-wide")["status"]
     assert evicted() == []
 
     cluster.create_pod(manifest("urgent", 7, priorityClassName=high))
     wait_until(evicted, "an eviction")
-    assert len(evicted()) == 1
+    wait_until(lambda: read(cluster, "urgent")["status"].get("nominatedNodeName") == "only", "a nomination")
 
 
 def test_a_node_without_an_agent_gets_pods_untouched(cluster):

@@ -1,17 +1,20 @@
 """Events, the taint and the report, when the API server misbehaves."""
 
 import asyncio
+import json
+from contextlib import nullcontext
 
 import pytest
 
 from cpuwarden.cluster import events
 from cpuwarden.cluster.events import EventRecorder
+from cpuwarden.cluster.link import connect
 from cpuwarden.cluster.node_object import STARTUP_TAINT, lift_taint
 from cpuwarden.cluster.publisher import Publisher
 from cpuwarden.cluster.retry import outlive_faults
 from cpuwarden.core.admission import place
 from cpuwarden.core.notices import Notice, NoticeKind
-from tests.cluster.fake_api import HANG_UP, FakeApi
+from tests.cluster.fake_api import HANG_UP, FakeApi, until, write_kubeconfig
 from tests.support.builders import empty_ledger, guaranteed
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
@@ -28,8 +31,8 @@ def recorder_with(*names):
     return recorder
 
 
-def node(*taints):
-    return {"metadata": {"uid": "node-uid"}, "spec": {"taints": [{"key": key} for key in taints]}}
+def node(*taints, uid="node-uid"):
+    return {"metadata": {"uid": uid}, "spec": {"taints": [{"key": key} for key in taints]}}
 
 
 def test_a_backlog_folds_repeats_and_drops_its_oldest(tmp_path, monkeypatch):
@@ -54,8 +57,7 @@ def test_a_repeat_of_an_event_that_has_expired_creates_it_again(tmp_path, monkey
 
     async def repeat(api):
         running = asyncio.create_task(recorder.run(api))
-        while not server.calls:
-            await asyncio.sleep(0.005)
+        await until(lambda: server.calls)
         recorder.record(refusal("a"))
         await running
 
@@ -76,14 +78,46 @@ def test_the_taint_is_lifted_once_the_node_exists_and_after_losing_a_race(tmp_pa
     ]
 
 
-def test_work_is_started_again_after_a_fault_of_our_own_which_is_logged_once(caplog):
+def test_the_taint_is_lifted_again_from_a_node_that_has_registered_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("cpuwarden.cluster.publisher.HEARTBEAT_S", 0.01)
+    nodes = [node(STARTUP_TAINT, uid="first")]
+    beats, lifts = [], []
+
+    class Server:
+        async def get(self, path, params=None):
+            if path == "/api/v1/pods":
+                await asyncio.Future()
+            return json.dumps(nodes[-1])
+
+        async def apply(self, path, body, force):
+            beats.append(body["metadata"]["ownerReferences"][0]["uid"])
+
+        async def send(self, method, path, body, content_type):
+            lifts.append(nodes[-1]["metadata"]["uid"])
+
+    async def scenario():
+        link = connect("here", write_kubeconfig(tmp_path, "https://127.0.0.1:1"))
+        link.publish(empty_ledger(), {})
+        link.mark_ready()
+        running = asyncio.create_task(link.run(print))
+        await until(lambda: lifts and beats)
+        nodes.append(node(STARTUP_TAINT, uid="second"))
+        await until(lambda: len(lifts) > 1 and beats.count("second") > 4)
+        running.cancel()
+
+    monkeypatch.setattr("cpuwarden.cluster.link.Api", lambda _: nullcontext(Server()))
+    asyncio.run(scenario())
+    assert lifts == ["first", "second"]
+
+
+def test_work_is_started_again_after_a_fault_of_our_own_which_is_logged_once(complaints):
     divisors = [1, 0, 0]
 
     async def work():
         return 1 / divisors.pop()
 
     asyncio.run(outlive_faults("divide", work))
-    assert (divisors, caplog.messages) == ([], ["cannot divide"])
+    assert (divisors, [record.getMessage() for record in complaints()]) == ([], ["cannot divide"])
 
 
 def test_a_node_without_the_taint_is_not_written(tmp_path):
@@ -98,18 +132,17 @@ def test_a_node_without_the_taint_is_not_written(tmp_path):
 
 
 @pytest.mark.parametrize(("status", "warnings"), [(404, 0), (409, 1)])
-def test_an_export_that_is_absent_or_someone_elses_is_left_alone(tmp_path, caplog, status, warnings):
+def test_an_export_that_is_absent_or_someone_elses_is_left_alone(tmp_path, complaints, status, warnings):
     server, publisher = FakeApi(node(), status, {}), Publisher("here")
 
     async def change(api):
         publisher.publish(empty_ledger(), {})
         running = asyncio.create_task(publisher.run(api))
-        while len(server.calls) < 3:
-            await asyncio.sleep(0.005)
+        await until(lambda: len(server.calls) >= 3)
         publisher.publish(place(empty_ledger(), guaranteed("db", 2)), {})
         await running
 
     server.drive(tmp_path, change, until_calls=4)
     kinds = [(call.body["kind"], call.query["force"]) for call in server.calls[1:]]
     assert kinds == [("NodeResourceTopology", "false"), ("NodeCPUReport", "true"), ("NodeCPUReport", "true")]
-    assert len(caplog.records) == warnings
+    assert len(complaints()) == warnings

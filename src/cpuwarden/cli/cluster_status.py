@@ -1,11 +1,13 @@
 """`cpuwarden status --cluster`: what every node's agent last reported."""
 
 import asyncio
+import os
 from dataclasses import asdict
 from pathlib import Path
 
 from cpuwarden.cli.output import print_json
-from cpuwarden.cluster.credentials import find_credentials, users_kubeconfig
+from cpuwarden.cluster.credentials import find_credentials
+from cpuwarden.cluster.kubeconfig import users_kubeconfig
 from cpuwarden.cluster.overview import NodeOverview, fetch_overview
 from cpuwarden.core.errors import WardenError
 
@@ -13,7 +15,8 @@ from cpuwarden.core.errors import WardenError
 def show_cluster(kubeconfig: Path | None, as_json: bool) -> None:
     credentials = find_credentials(kubeconfig or users_kubeconfig())
     if credentials is None:
-        raise WardenError("no kubeconfig was found", remedy="give --kubeconfig, or set KUBECONFIG")
+        problem = f"there is no kubeconfig at {os.environ.get('KUBECONFIG') or '~/.kube/config'}"
+        raise WardenError(problem, remedy="name one with --kubeconfig or KUBECONFIG")
     nodes = asyncio.run(fetch_overview(credentials))
     if as_json:
         print_json({"nodes": [_document(node) for node in nodes]})

@@ -1,6 +1,7 @@
 """A small client for the API server: JSON in and out, one kind of error, and a deadline on every call."""
 
 import asyncio
+import os
 import random
 import socket
 import ssl
@@ -24,6 +25,7 @@ _APPLY_PATCH = "application/apply-patch+yaml"
 _TIMEOUT_S = 30.0
 _CONNECT_TIMEOUT_S = 10.0
 _WATCH_S = (240, 480)
+_MOST_QUOTED = 120
 # The kubelet replaces a projected token well before it expires, and client-go looks once a minute too.
 _TOKEN_MAX_AGE_S = 60.0
 
@@ -146,7 +148,8 @@ class Api:
             if isinstance(error, ssl.SSLError | aiohttp.ClientSSLError):
                 self._forget_credentials()
             if isinstance(error, aiohttp.ClientConnectorError):
-                raise UnreachableError(f"no connection to {cluster.server}: {error.os_error}") from error
+                problem = f"no connection to {cluster.server}: {_why_unreachable(error.os_error)}"
+                raise UnreachableError(problem) from error
             raise ApiError(f"no answer from {cluster.server}: {str(error) or 'timed out'}") from error
 
     async def _identify(self) -> tuple[ssl.SSLContext, dict[str, str]]:
@@ -175,8 +178,17 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
+def _why_unreachable(error: OSError) -> str:
+    # asyncio words every failure to connect alike, and gives no words for one during the TLS handshake.
+    if type(error) is OSError or isinstance(error, ConnectionError):
+        return os.strerror(error.errno) if error.errno else str(error) or "closed during the TLS handshake"
+    return str(error)
+
+
 def _explain(body: bytes, status: int) -> str:
     try:
         return msgspec.json.decode(body, type=Status).message or f"HTTP status {status}"
-    except msgspec.DecodeError:
-        return f"HTTP status {status}"
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # Go's HTTP server and proxies answer in plain text.
+        text = " ".join(body[:_MOST_QUOTED].decode(errors="replace").split())
+        return f"HTTP status {status} ({text})" if text else f"HTTP status {status}"

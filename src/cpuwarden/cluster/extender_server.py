@@ -1,8 +1,8 @@
 """The extender as kube-scheduler calls it: JSON over HTTP, with the capitalised keys of its Go types."""
 
 import asyncio
-import ipaddress
 import logging
+import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated
@@ -15,10 +15,11 @@ from cpuwarden.cluster.api_pods import PODS, read_pod
 from cpuwarden.cluster.credentials import Credentials
 from cpuwarden.cluster.extender import Extender
 from cpuwarden.cluster.fleet import Fleet, may_want_cpus
-from cpuwarden.cluster.report import REPORTS
+from cpuwarden.cluster.report import READ_REMEDIES, REPORTS
 from cpuwarden.cluster.watch import Watcher
 from cpuwarden.core.errors import InputError, WardenError
 from cpuwarden.core.pods import Pod
+from cpuwarden.formats.address import Address
 
 _log = logging.getLogger(__name__)
 
@@ -138,43 +139,35 @@ def _handler(
     return handle
 
 
-def parse_loopback(address: str) -> tuple[str, int]:
-    """`bind` can place any pod and has no authentication, so no other address is accepted."""
-    host, _, port = address.rpartition(":")
-    host = "127.0.0.1" if host == "localhost" else host.removeprefix("[").removesuffix("]")
-    try:
-        if ipaddress.ip_address(host).is_loopback and 0 < int(port) < 2**16:
-            return host, int(port)
-    except ValueError:
-        pass
-    remedy = "write 127.0.0.1:PORT, and run the extender in the scheduler's pod"
-    raise InputError(f"{address!r} is not a loopback address and port", remedy=remedy, source="--listen")
-
-
-async def serve(credentials: Credentials, host: str, port: int) -> None:
+async def serve(credentials: Credentials, address: Address) -> None:
     """Until cancelled."""
     fleet = Fleet(time.time)
     async with Api(credentials) as api:
         extender = Extender(api, fleet)
-        reports = Watcher(api, "NodeCPUReports", REPORTS, fleet.put_report, fleet.drop_report)
+        reports = Watcher(
+            api, "NodeCPUReports", REPORTS, fleet.put_report, fleet.drop_report, remedies=READ_REMEDIES
+        )
         pods = Watcher(api, "pods", PODS, fleet.put_pod, fleet.drop_pod, _UNFINISHED_PODS)
         verbs = Verbs(extender, lambda: reports.current and pods.current)
         runner = web.AppRunner(make_app(verbs), access_log=None, shutdown_timeout=_CATCH_UP_S)
         await runner.setup()
         try:
-            await _listen(runner, host, port)
+            await _listen(runner, address)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(reports.run())
                 tasks.create_task(pods.run())
                 tasks.create_task(extender.keep_settling())
+                while not (reports.current and pods.current):
+                    await asyncio.sleep(_POLL_S)
+                _log.info("ready; nodes with a report: %d", len(fleet.nodes))
         finally:
             await runner.cleanup()
 
 
-async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
+async def _listen(runner: web.AppRunner, address: Address) -> None:
     try:
-        await web.TCPSite(runner, host, port).start()
+        await web.TCPSite(runner, address.host, address.port).start()
     except OSError as error:
-        problem = f"cannot listen on {host}:{port}: {error.strerror}"
+        problem = f"cannot listen on {address}: {os.strerror(error.errno or 0)}"
         raise WardenError(problem, remedy="choose another port with --listen") from error
-    _log.info("listening on %s:%s", host, port)
+    _log.info("listening on %s", address)

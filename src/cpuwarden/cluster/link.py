@@ -55,7 +55,10 @@ class ClusterLink:
             tasks.create_task(outlive_faults("record Events", lambda: self._events.run(api)))
             tasks.create_task(outlive_faults("publish", lambda: self._publisher.run(api)))
             await self._ready.wait()
-            await lift_taint(api, self._node_name)
+            while True:
+                await lift_taint(api, self._node_name)
+                # The kubelet sets the taint whenever it creates the Node.
+                await self._publisher.wait_for_new_node()
 
 
 def connect(node_name: str | None, kubeconfig: Path | None) -> ClusterLink | None:

@@ -4,21 +4,15 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from http import HTTPStatus
 
 import msgspec
 
 from cpuwarden.cluster.api import Api, ApiError, timestamp
 from cpuwarden.cluster.credentials import Credentials
-from cpuwarden.cluster.report import REPORTS, STALE_AFTER_S, ReportObject, read_report
+from cpuwarden.cluster.report import READ_REMEDIES, REPORTS, STALE_AFTER_S, ReportObject, read_report
 from cpuwarden.cluster.watch import list_objects
 from cpuwarden.core.errors import InputError, WardenError
 from cpuwarden.core.headroom import free_exclusive, largest_request
-
-_REMEDIES: Mapping[int | None, str] = {
-    HTTPStatus.NOT_FOUND: "install the NodeCPUReport kind with `kubectl apply -k deploy/reports`",
-    HTTPStatus.FORBIDDEN: "ask for the right to list nodecpureports.cpuwarden.io",
-}
 
 
 class NodeState(StrEnum):
@@ -50,7 +44,7 @@ async def fetch_overview(credentials: Credentials) -> list[NodeOverview]:
     except msgspec.DecodeError as error:
         raise WardenError(f"a NodeCPUReport is malformed: {error}", remedy="delete it") from error
     except ApiError as error:
-        remedy = _REMEDIES.get(error.status, "check that kubectl works with the same kubeconfig")
+        remedy = READ_REMEDIES.get(error.status, "check that kubectl works with the same kubeconfig")
         raise WardenError(f"cannot list NodeCPUReports: {error}", remedy=remedy) from error
     return sorted((summarize(sent, time.time()) for sent in objects), key=lambda overview: overview.node)
 

@@ -24,6 +24,8 @@ class Publisher:
         self._degraded: Mapping[str, str] = {}
         self._withdrawn = False
         self._changed = asyncio.Event()
+        self._node_uid = ""
+        self._node_replaced = asyncio.Event()
 
         self._sent: Report | None = None
         self._metadata: dict[str, object] = {}
@@ -43,6 +45,11 @@ class Publisher:
         if not self._withdrawn:
             self._ledger, self._withdrawn = None, True
             self._changed.set()
+
+    async def wait_for_new_node(self) -> None:
+        """Until a heartbeat finds that the Node was deleted and has registered again."""
+        await self._node_replaced.wait()
+        self._node_replaced.clear()
 
     async def run(self, api: Api) -> None:
         retry = Retry("publish this node's NodeCPUReport, which the scheduler and `status --cluster` read")
@@ -74,6 +81,9 @@ class Publisher:
             owner = await owner_reference(api, self._node_name)
             self._metadata = {"name": self._node_name, "ownerReferences": [owner]}
             self._heartbeat_due = time.monotonic() + HEARTBEAT_S
+            if self._node_uid not in ("", owner["uid"]):
+                self._node_replaced.set()
+            self._node_uid = owner["uid"]
         await self._export(api, ledger)
         body = report_object(self._metadata, report, time.time())
         await api.apply(f"{REPORTS}/{self._node_name}", body, force=True)

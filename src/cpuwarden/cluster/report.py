@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
+from http import HTTPStatus
 from itertools import islice
 from typing import Annotated
 
@@ -26,6 +27,10 @@ REPORTS = "/apis/cpuwarden.io/v1/nodecpureports"
 VERSION = 1
 HEARTBEAT_S = 60.0
 STALE_AFTER_S = 3 * HEARTBEAT_S
+READ_REMEDIES: Mapping[int | None, str] = {
+    HTTPStatus.NOT_FOUND: "install the NodeCPUReport kind with `kubectl apply -k deploy/reports`",
+    HTTPStatus.FORBIDDEN: "ask for the right to list nodecpureports.cpuwarden.io",
+}
 
 # An object must stay far below etcd's limit of 1.5 MiB, however much is wrong with the node.
 _MAX_DEGRADED = 100

@@ -18,6 +18,9 @@ _log = logging.getLogger(__name__)
 
 _PAGE_SIZE = 500
 _HEALTHY_WATCH_S = 1.0
+_ANY_VERSION = "0"
+# A list's answers to a version that is too old, and to one that is too new, as after a restore of etcd.
+_VERSION_UNAVAILABLE = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -42,7 +45,8 @@ class _Event(msgspec.Struct):
 
 
 async def _pages(api: Api, path: str, params: Mapping[str, str]) -> AsyncIterator[_Page]:
-    query = {**params, "limit": str(_PAGE_SIZE)}
+    # With a version, a limit would mean exactly that version, and would bypass the server's cache.
+    query = dict(params) if "resourceVersion" in params else {**params, "limit": str(_PAGE_SIZE)}
     while True:
         try:
             page = msgspec.json.decode(await api.get(path, query), type=_Page)
@@ -51,7 +55,6 @@ async def _pages(api: Api, path: str, params: Mapping[str, str]) -> AsyncIterato
         yield page
         if not page.metadata.next_page:
             return
-        query.pop("resourceVersion", None)
         query["continue"] = page.metadata.next_page
 
 
@@ -71,11 +74,13 @@ class Watcher:
     selector: str = ""
     from_cache: bool = False
     """Accept a slightly old list, as the kubelet does. It spares etcd a scan, and the watch catches up."""
+    remedies: Mapping[int | None, str] = field(default_factory=dict)
+    """For the log, by HTTP status."""
     current: bool = field(default=False, init=False)
     """The last list is whole, and nothing has failed since."""
 
     def __post_init__(self) -> None:
-        self._version = ""
+        self._version = _ANY_VERSION
         self._known: set[str] = set()
         self._unreadable: set[str] = set()
         self._retry = Retry(f"watch {self.subject}")
@@ -84,22 +89,30 @@ class Watcher:
     async def run(self) -> None:
         while True:
             try:
-                if not self._version:
+                if not self.current:
                     await self._list()
                 await self._watch()
             except msgspec.DecodeError as error:
-                self._version, self.current = "", False
-                await self._retry.wait_after(ApiError(f"the answer is not a Kubernetes object: {error}"))
+                await self._recover(ApiError(f"the answer is not a Kubernetes object: {error}"))
             except ApiError as error:
-                # Any failure ends in a new list: after a restore of etcd, a version may never come again.
-                self._version, self.current = "", False
-                if error.status == HTTPStatus.GONE:
-                    await self._retry.wait()
-                else:
-                    await self._retry.wait_after(error)
+                await self._recover(error)
+
+    async def _recover(self, error: ApiError) -> None:
+        """Any failure ends in a new list: after a restore of etcd, a version may never come again."""
+        if not self.current and error.status in _VERSION_UNAVAILABLE:
+            self._version = ""
+        self.current = False
+        if remedy := self.remedies.get(error.status):
+            error = ApiError(f"{error}; {remedy}", error.status)
+        if error.status != HTTPStatus.GONE:
+            self._retry.log_once(error)
+        await self._retry.wait()
 
     async def _list(self) -> None:
-        params = self._params | ({"resourceVersion": "0"} if self.from_cache else {})
+        params = dict(self._params)
+        if self.from_cache and self._version:
+            # No older than what was seen: a server that lags would take known pods away again.
+            params["resourceVersion"] = self._version
         missing = set(self._known)
         async for page in _pages(self.api, self.path, params):
             for item in page.items or ():
