@@ -148,8 +148,11 @@ class Campaign:
             self.node.check()
 
     def garble_events(self):
-        """Events are lost, doubled and reordered, and then the runtime lists everything."""
+        """Events are lost, doubled and reordered, or the runtime restarts; then it lists everything."""
         node = self.node
+        if node.agent and len(self.history) % 2:
+            node.manager.disconnected("the runtime does not answer")
+            node.manager.reconcile()
         stale = list(node.instances.values())
         if node.agent and len(node.sandboxes) < MOST_PODS:
             node.add_unseen(self._draw_pod())
