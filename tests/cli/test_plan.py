@@ -206,20 +206,32 @@ def test_standard_input_serves_one_input_only(tmp_path):
     assert "only once" in run_plan(tmp_path, [], "--state", "-").stderr
 
 
-def test_json_output_loads_no_heavy_library():
+def modules_loaded_by_a_json_plan(manifest_text):
     command = [sys.executable, "-X", "importtime", "-m", "cpuwarden", "plan", "-", "-o", "json"]
     result = subprocess.run(
-        [*command, "--machine", F8],
-        input=json.dumps(manifest("a", 1)),
-        capture_output=True,
-        text=True,
-        check=True,
+        [*command, "--machine", F8], input=manifest_text, capture_output=True, text=True, check=True
     )
-    loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
-    assert "click" in loaded
-    assert loaded.isdisjoint(
-        {"asyncio", "rich", "google", "grpclib", "prometheus_client", "aiohttp", "msgspec"}
-    )
+    return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+NEEDLESS_LIBRARIES = (
+    *("aiohttp", "asyncio", "google", "grpclib", "msgspec", "prometheus_client", "rich"),
+    *("decimal", "fractions", "hashlib", "logging", "subprocess", "tarfile"),
+)
+NEEDLESS_MODULES = (
+    *("core.refit", "formats.cadvisor", "formats.checkpoint", "formats.lscpu"),
+    *("linux.cgroup_mounts", "linux.sysfs", "node"),
+)
+
+
+def test_json_output_loads_only_what_its_input_needs():
+    loaded = modules_loaded_by_a_json_plan(f"---\n{json.dumps(manifest('a', 1))}")
+    assert {"yaml", "cpuwarden.core.admission"} <= loaded
+    assert loaded & {*NEEDLESS_LIBRARIES, *(f"cpuwarden.{name}" for name in NEEDLESS_MODULES)} == set()
+
+
+def test_json_input_does_not_load_pyyaml():
+    assert "yaml" not in modules_loaded_by_a_json_plan(json.dumps(manifest("a", 1)))
 
 
 def test_the_manuals_example_prints_what_the_manual_shows(tmp_path, monkeypatch):

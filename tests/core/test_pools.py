@@ -1,5 +1,4 @@
 from dataclasses import replace
-from fractions import Fraction
 
 import pytest
 
@@ -75,7 +74,7 @@ def test_unusable_reserved_cpus_are_named_and_cost_no_capacity():
 
 def test_allocatable_memory_is_less_the_reservations_and_the_eviction_threshold():
     topology = replace(F8, memory_bytes=1000 * MIB)
-    derived = pools(topology, kube_reserved=Amount(0, 200 * MIB), eviction_memory=Fraction(1, 10))
+    derived = pools(topology, kube_reserved=Amount(0, 200 * MIB), eviction_memory=0.1)
     assert derived.allocatable.memory_bytes == 700 * MIB
 
 

@@ -14,7 +14,7 @@ from cpuwarden.core.pools import derive_pools
 from cpuwarden.core.settings import Settings
 from cpuwarden.formats.checkpoint import parse_checkpoint, render_checkpoint
 from cpuwarden.formats.documents import decode_text, load_documents
-from cpuwarden.formats.duration import parse_seconds
+from cpuwarden.formats.duration import parse_nanoseconds
 from cpuwarden.formats.pod_stream import read_pod_stream
 from cpuwarden.formats.quantity import parse_bytes, parse_millicpu
 from cpuwarden.formats.settings import load_settings
@@ -141,7 +141,7 @@ def test_any_bytes_raise_only_our_errors(data):
 @settings(max_examples=200)
 @given(st.text("0123456789+-.eEikKmMGsh ") | st.floats() | st.integers())
 def test_any_number_raises_only_our_errors(value):
-    for parse in (parse_millicpu, parse_bytes, parse_seconds):
+    for parse in (parse_millicpu, parse_bytes, parse_nanoseconds):
         with suppress(InputError):
             assert parse(value) >= 0
 

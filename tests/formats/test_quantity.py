@@ -1,9 +1,7 @@
-from fractions import Fraction
-
 import pytest
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.duration import parse_seconds
+from cpuwarden.formats.duration import parse_nanoseconds
 from cpuwarden.formats.quantity import parse_bytes, parse_millicpu
 
 
@@ -74,13 +72,13 @@ def test_amounts_out_of_range_are_refused(value, problem):
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("0", 0), ("0s", 0), ("1m30s", 90), ("1.5h", 5400), ("100ms", Fraction(1, 10))]
+    ("text", "seconds"), [("0", 0), ("0s", 0), ("1m30s", 90), ("1.5h", 5400), ("100ms", 0.1)]
 )
 def test_durations_are_read_as_go_writes_them(text, seconds):
-    assert parse_seconds(text) == seconds
+    assert parse_nanoseconds(text) / 10**9 == seconds
 
 
 @pytest.mark.parametrize("value", ["10", 10, "", "s", "-5s", "1d", "5 s", "9999999999h", None])
 def test_other_durations_are_refused(value):
     with pytest.raises(InputError):
-        parse_seconds(value)
+        parse_nanoseconds(value)

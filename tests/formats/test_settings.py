@@ -1,4 +1,3 @@
-from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -81,7 +80,7 @@ def test_every_setting_reaches_its_attribute(load):
         reserved_cpus=CpuSet.of([1, 3]),
         kube_reserved=Amount(500, MIB),
         system_reserved=Amount(1000),
-        eviction_memory=Fraction(3, 40),
+        eviction_memory=0.075,
         max_pods=20,
         cgroup_root="/pods",
         cgroup_driver=CgroupDriver.SYSTEMD,

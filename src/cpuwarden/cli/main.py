@@ -1,23 +1,22 @@
 """The command group, and the one place where errors become exit statuses."""
 
 import errno
-import gc
 import importlib
 import io
 import os
-import signal
 import sys
 from typing import NoReturn
 
 import click
 
 from cpuwarden import __version__
+from cpuwarden.cli.garbage import collector_paused
 from cpuwarden.cli.output import printable
 from cpuwarden.core.errors import WardenError
 
 EXIT_BAD_INPUT = 2
-# As the shell reports for other tools. Click's own choice, 1, would read as a refused pod.
-EXIT_CLOSED_PIPE = 128 + signal.SIGPIPE
+# 128 + SIGPIPE, as the shell reports for other tools. Click's own choice, 1, would read as a refused pod.
+EXIT_CLOSED_PIPE = 141
 
 # Each is a module of this package with a click command of the same name.
 _COMMANDS = ("run", "agent", "status", "release", "topology", "plan", "doctor", "capture", "scheduler")
@@ -32,13 +31,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        # Imports make no garbage, and looking for it among them takes a fifth of a short command's time.
-        gc.disable()
-        try:
+        with collector_paused():
             module = importlib.import_module(f"cpuwarden.cli.{cmd_name}")
-        finally:
-            gc.freeze()
-            gc.enable()
         command: click.Command = getattr(module, cmd_name)
         return command
 

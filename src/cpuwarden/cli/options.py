@@ -9,7 +9,7 @@ from cpuwarden.cli.paths import GivenPath
 from cpuwarden.formats.address import Address, parse_address
 
 
-def _default_state_dir() -> Path:
+def default_state_dir() -> Path:
     if os.geteuid() == 0:
         return Path("/var/lib/cpuwarden")
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "cpuwarden"
@@ -25,7 +25,7 @@ state_dir_option = click.option(
     "--state-dir",
     metavar="D",
     type=GivenPath(path_type=Path, file_okay=False, readable=False, resolve_path=True),
-    default=_default_state_dir,
+    default=default_state_dir,
     help="The folder with the state, lock, logs and socket.  "
     "[default: /var/lib/cpuwarden for root, else ~/.local/state/cpuwarden]",
 )

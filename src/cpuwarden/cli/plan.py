@@ -1,30 +1,28 @@
-"""`cpuwarden plan`: what would happen to these pods, on any machine."""
+"""`cpuwarden plan`: what would happen to these pods, on any machine.
 
-import os
+Scripts run this in loops, and most of its time goes on imports, so what only some options need is imported
+where they are handled.
+"""
+
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
 
+from cpuwarden.cli.garbage import collector_paused
 from cpuwarden.cli.output import print_json, print_warnings
 from cpuwarden.cli.paths import GivenPath
 from cpuwarden.cli.topology import machine_option
 from cpuwarden.cli.views.plan_json import plan_document
-from cpuwarden.core.cpuset import NO_CPUS, CpuSet
+from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import InputError
-from cpuwarden.core.ledger import Ledger
 from cpuwarden.core.plan import Plan, make_plan
 from cpuwarden.core.pools import Pools, derive_pools
-from cpuwarden.core.settings import CpuPolicy
-from cpuwarden.core.stock_kubelet import checkpoint_objection
-from cpuwarden.formats.checkpoint import parse_checkpoint, render_checkpoint
-from cpuwarden.formats.documents import STANDARD_INPUT, read_input, source_name
+from cpuwarden.formats.documents import STANDARD_INPUT, source_name
 from cpuwarden.formats.pod_stream import read_pod_stream
 from cpuwarden.formats.settings import load_settings
-from cpuwarden.linux.atomic_file import write_atomically
 from cpuwarden.linux.machine import load_machine
-from cpuwarden.node.handover import kubelet_checkpoint
 
 EXIT_REFUSED = 1
 
@@ -50,6 +48,7 @@ _INPUT = GivenPath(readable=False, allow_dash=True)
     help="Save the outcome as a cpu_manager_state that the kubelet accepts.",
 )
 @click.option("-o", "--output", type=click.Choice(["text", "json", "svg"]), default="text", show_default=True)
+@collector_paused()
 def plan(
     files: Sequence[str],
     machine_spec: str | None,
@@ -70,7 +69,11 @@ def plan(
     if write_state == STANDARD_INPUT:
         raise InputError("standard output carries the plan", remedy="name a file", source="--write-state")
     pools = _pools(machine_spec, configs, like_kubelet)
-    saved = {} if state is None else _saved_grants(state, pools)
+    saved: Mapping[str, Mapping[str, CpuSet]] = {}
+    if state is not None:
+        from cpuwarden.cli.plan_state import saved_grants
+
+        saved = saved_grants(state, pools)
     stream = read_pod_stream(files)
     print_warnings(stream.warnings)
     # The kubelet leaves a finished pod in its state file until it next admits one.
@@ -78,7 +81,9 @@ def plan(
     outcome = make_plan(pools, stream.changes, running)
     print_warnings(outcome.warnings)
     if write_state is not None:
-        _write_state(write_state, outcome.ledger)
+        from cpuwarden.cli.plan_state import save_state
+
+        save_state(write_state, outcome.ledger)
     _show(outcome, output, title=f"Plan for {machine_spec or 'this host'}")
     if outcome.refused:
         sys.exit(EXIT_REFUSED)
@@ -102,49 +107,7 @@ def _pools(machine_spec: str | None, configs: Sequence[str], like_kubelet: bool)
     return pools
 
 
-def _saved_grants(path: str, pools: Pools) -> Mapping[str, Mapping[str, CpuSet]]:
-    source = source_name(path)
-    state = parse_checkpoint(read_input(path), source)
-    if not pools.like_kubelet:
-        if not state.checksum_ok:
-            print_warnings(
-                [f"{source}: its checksum is wrong, so it may have been edited; using it as it is"]
-            )
-        return state.entries
-    objection = checkpoint_objection(
-        settings=pools.settings,
-        online=pools.topology.online,
-        reserved=pools.reserved,
-        policy=state.policy,
-        shared=state.shared,
-        entries=state.entries,
-        checksum_ok=state.checksum_ok,
-    )
-    if objection:
-        remedy = "drain the node and delete the file, or drop --like-kubelet to see how cpuwarden refits it"
-        raise InputError(f"the kubelet would not start: {objection}", remedy=remedy, source=source)
-    return state.entries
-
-
-def _write_state(path: str, ledger: Ledger) -> None:
-    policy = ledger.pools.settings.policy
-    text = (
-        kubelet_checkpoint(ledger) if policy is CpuPolicy.STATIC else render_checkpoint(policy, NO_CPUS, {})
-    )
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):
-            # Replacing a pipe or a device, such as /dev/stderr, would destroy it.
-            Path(path).write_text(text)
-        else:
-            write_atomically(Path(os.path.realpath(path)), text.encode(), mode=0o644)
-    except OSError as error:
-        raise InputError(
-            f"cannot be written: {error.strerror}", remedy="check the path", source=path
-        ) from error
-
-
 def _show(outcome: Plan, output: str, title: str) -> None:
-    # Each view is imported when it is asked for, so that scripts never wait for the terminal library.
     if output == "json":
         print_json(plan_document(outcome))
     elif output == "svg":

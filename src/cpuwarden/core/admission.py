@@ -1,7 +1,8 @@
 """Letting a pod onto a node."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from cpuwarden.core import capacity, shortages
 from cpuwarden.core.cpuset import CpuSet
@@ -14,8 +15,7 @@ from cpuwarden.core.settings import PolicyOption
 from cpuwarden.core.wishes import exclusive_count
 
 
-@dataclass(frozen=True, slots=True)
-class Admission:
+class Admission(NamedTuple):
     ledger: Ledger
     granted: Mapping[str, CpuSet]
     preempted: tuple[Pod, ...] = ()

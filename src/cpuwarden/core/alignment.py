@@ -1,6 +1,6 @@
 """The topology policies: on which NUMA nodes a request may be met."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from cpuwarden.core.layout import touching
 from cpuwarden.core.numa import Nodes, NodeSearch, fewest_nodes
@@ -8,12 +8,11 @@ from cpuwarden.core.pools import Pools
 from cpuwarden.core.settings import NumaPolicy, PolicyOption
 
 
-@dataclass(frozen=True, slots=True)
-class Demand:
+class Demand(NamedTuple):
     """CPUs to be aligned together: a container's, or under the pod scope a pod's."""
 
     policy: NumaPolicy
-    count: int
+    count: int  # type: ignore[assignment]
     devices: Nodes
     tied: int = 0
     """CPUs that are already held, whose nodes must be among those chosen."""
@@ -28,7 +27,7 @@ def align(pools: Pools, demand: Demand, free: int) -> int | None:
     search = NodeSearch(
         layout,
         room={node: (cpus & free).bit_count() for node, cpus in layout.nodes.items()},
-        count=demand.count,
+        wanted=demand.count,
         required=layout.nodes_of(demand.tied) if demand.tied else frozenset(),
         closest=pools.settings.prefer_closest_numa_nodes and not single,
     )
@@ -78,7 +77,7 @@ def _near_devices(pools: Pools, demand: Demand, search: NodeSearch) -> Nodes | N
     if best is None:
         return None
     layout = pools.layout
-    around = replace(search, required=search.required | demand.devices)
+    around = search._replace(required=search.required | demand.devices)
     options = [best, around.narrowest() or best]
     if len(best) == 1 and not search.required:
         options += [frozenset([node]) for node, free in search.room.items() if free >= demand.count]

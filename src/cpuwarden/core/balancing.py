@@ -5,7 +5,6 @@ known here by its place in the ranking, fullest first, and ties go to the earlie
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from heapq import heapify, heapreplace
 from itertools import combinations
 from typing import NamedTuple
@@ -45,8 +44,7 @@ class _Deal(NamedTuple):
     """The members that give the remainder, a unit each in turn."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Split:
+class _Split(NamedTuple):
     """A request as `width` shares and a remainder of `extra` units."""
 
     room: Sequence[int]

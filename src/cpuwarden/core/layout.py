@@ -40,6 +40,7 @@ class Layout:
     """Every sequence is in the order of the kernel's ids, which is how ties are broken."""
 
     def __init__(self, topology: Topology) -> None:
+        self._topology = topology
         self.online = topology.online.mask
         self.nodes = {node: cpus.mask for node, cpus in sorted(topology.numa.items()) if cpus}
         self.cores = tuple(core.mask for core in topology.cores)
@@ -54,13 +55,15 @@ class Layout:
         odd = {socket for socket in self.sockets if socket.bit_count() != usual} - {*self.nodes.values()}
         self.odd_sockets = odd if self.even else set()
         """The kubelet never sees a socket as wholly free unless it is of the average size."""
-        self._distances = topology.distances
 
         nodes = tuple(self.nodes.values())
         self._nodes_hold_sockets = len(self.sockets) >= len(nodes)
         self._outer, inner = (nodes, self.sockets) if self._nodes_hold_sockets else (self.sockets, nodes)
         self._inner_of = {outer: [group for group in inner if group & outer] for outer in self._outer}
         self._cores_of = {group: [core for core in self.cores if core & group] for group in inner}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._topology == other._topology
 
     def blocks(self, free: int) -> list[int]:
         """Sockets or NUMA nodes, whichever are larger, fullest first."""
@@ -93,7 +96,7 @@ class Layout:
 
     def distance(self, source: int, target: int) -> int:
         usual = _LOCAL_DISTANCE if source == target else _REMOTE_DISTANCE
-        return self._distances.get(source, {}).get(target, usual)
+        return self._topology.distances.get(source, {}).get(target, usual)
 
 
 def _numbered(groups: Sequence[CpuSet], ids: Sequence[int]) -> list[tuple[int, int]]:

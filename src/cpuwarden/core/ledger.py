@@ -16,6 +16,8 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
+    """A pod on the node, and what it holds."""
+
     pod: Pod
     grants: Mapping[str, CpuSet] = field(default_factory=dict)
     """By container. An unfinished init container may share its CPUs with those that start after it."""
@@ -51,6 +53,8 @@ class Tenant:
 
 @dataclass(frozen=True)
 class Ledger:
+    """The pools, and the pods that draw on them."""
+
     pools: Pools
     tenants: Mapping[str, Tenant] = field(default_factory=dict)
     """By pod UID, in order of arrival."""

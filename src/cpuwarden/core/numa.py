@@ -1,9 +1,9 @@
 """Which NUMA nodes a request should come from: the fewest that have room, then the closest or lowest."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from itertools import accumulate, combinations, islice
 from math import comb
+from typing import NamedTuple
 
 from cpuwarden.core.layout import Layout
 
@@ -23,12 +23,11 @@ def fewest_nodes(sizes: Iterable[int], count: int) -> int | None:
     return next((width for width, total in enumerate(totals) if total >= count), None)
 
 
-@dataclass(frozen=True, slots=True)
-class NodeSearch:
+class NodeSearch(NamedTuple):
     layout: Layout
     room: Mapping[int, int]
     """Free CPUs by node, in ascending order of node."""
-    count: int
+    wanted: int
     required: Nodes
     closest: bool
 
@@ -41,7 +40,7 @@ class NodeSearch:
             for node, free in self.room.items()
             if free and node not in self.required and (among is None or node in among)
         }
-        needed = self.count - sum(self.room[node] for node in self.required)
+        needed = self.wanted - sum(self.room[node] for node in self.required)
         width = fewest_nodes(others.values(), needed)
         if width is None:
             return None

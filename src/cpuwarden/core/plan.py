@@ -1,7 +1,6 @@
 """What a node would do with pods that come and go."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cpuwarden.core.admission import admit
@@ -10,7 +9,6 @@ from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.ledger import Ledger, Tenant
 from cpuwarden.core.pods import Pod, Role
 from cpuwarden.core.pools import Pools
-from cpuwarden.core.refit import refit
 from cpuwarden.core.refusal import Refusal
 from cpuwarden.core.wishes import why_shared
 
@@ -27,16 +25,15 @@ class Departure(NamedTuple):
 Change = Arrival | Departure
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     name: str
     shared: CpuSet
     """The shared pool once the step has settled."""
     pod: Pod | None = None
     """None for a departure."""
     refusal: Refusal | None = None
-    granted: Mapping[str, CpuSet] = field(default_factory=dict)
-    unpinned: Mapping[str, str] = field(default_factory=dict)
+    granted: Mapping[str, CpuSet] = {}
+    unpinned: Mapping[str, str] = {}
     """For each container of an admitted pod that lacks CPUs of its own: why, and what would change that."""
     preempted: tuple[str, ...] = ()
 
@@ -59,7 +56,7 @@ class Plan(NamedTuple):
 def make_plan(pools: Pools, changes: Sequence[Change], saved: Mapping[str, Mapping[str, CpuSet]]) -> Plan:
     """`saved` is what pods already hold, by UID and container. A refused pod is not tried again."""
     arriving = {change.pod.uid: change.pod for change in reversed(changes) if isinstance(change, Arrival)}
-    node = _Node(pools, (_saved_tenant(pools, uid, held, arriving.get(uid)) for uid, held in saved.items()))
+    node = _Node(pools, [_saved_tenant(pools, uid, held, arriving.get(uid)) for uid, held in saved.items()])
     steps = [
         node.add(change.pod) if isinstance(change, Arrival) else node.remove(change) for change in changes
     ]
@@ -97,12 +94,13 @@ def _saved_tenant(pools: Pools, uid: str, held: Mapping[str, CpuSet], pod: Pod |
 
 
 class _Node:
-    def __init__(self, pools: Pools, tenants: Iterable[Tenant]) -> None:
+    def __init__(self, pools: Pools, tenants: Sequence[Tenant]) -> None:
         self.ledger = Ledger(pools)
         self.warnings: list[str] = []
         self._short: set[str] = set()
         """The pods that run with fewer CPUs than they ask for."""
-        self._refit(tenants)
+        if tenants:
+            self._refit(tenants)
         for uid, tenant in self.ledger.tenants.items():
             if tenant.shortfalls:
                 self._short.add(uid)
@@ -155,6 +153,8 @@ class _Node:
             self._refit(tenants.values())
 
     def _refit(self, tenants: Iterable[Tenant]) -> None:
+        from cpuwarden.core.refit import refit
+
         refitted = refit(self.ledger.pools, tenants)
         self.ledger = refitted.ledger
         self.warnings += [

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from typing import NamedTuple
 
 SYSTEM_CRITICAL_PRIORITY = 2_000_000_000
 ANNOTATION_PREFIX = "cpuwarden/"
@@ -21,14 +22,13 @@ class Role(StrEnum):
     APP = "app"
 
 
-@dataclass(frozen=True, slots=True)
-class Amount:
+class Amount(NamedTuple):
     """CPU and memory. Zero means not given, as it does to the kubelet."""
 
     millicpu: int = 0
     memory_bytes: int = 0
 
-    def __add__(self, other: "Amount") -> "Amount":
+    def __add__(self, other: "Amount") -> "Amount":  # type: ignore[override]
         return Amount(self.millicpu + other.millicpu, self.memory_bytes + other.memory_bytes)
 
     def __sub__(self, other: "Amount") -> "Amount":
@@ -41,8 +41,7 @@ class Amount:
 NOTHING = Amount()
 
 
-@dataclass(frozen=True, slots=True)
-class Resources:
+class Resources(NamedTuple):
     """Requests are already defaulted to limits, as the API server does."""
 
     requests: Amount = NOTHING
@@ -53,10 +52,15 @@ class Resources:
         return self.requests == self.limits and self.limits.millicpu > 0 and self.limits.memory_bytes > 0
 
 
+NO_RESOURCES = Resources()
+
+
 @dataclass(frozen=True, slots=True)
 class Container:
+    """An init container, a sidecar or an ordinary one."""
+
     name: str
-    resources: Resources = Resources()
+    resources: Resources = NO_RESOURCES
     role: Role = Role.APP
     device_nodes: frozenset[int] = frozenset()
     """The NUMA nodes of the devices and pinned memory that the kubelet gave it."""
@@ -64,6 +68,8 @@ class Container:
 
 @dataclass(frozen=True)
 class Pod:
+    """What a manifest, the API server or a runtime says of a pod."""
+
     uid: str
     namespace: str
     name: str
@@ -99,7 +105,7 @@ class Pod:
         if self.reported_qos is not None:
             return self.reported_qos
         judged = [self.pod_resources] if self.pod_resources else [c.resources for c in self.containers]
-        if all(resources == Resources() for resources in judged):
+        if all(resources == NO_RESOURCES for resources in judged):
             return Qos.BEST_EFFORT
         return Qos.GUARANTEED if all(resources.guaranteed for resources in judged) else Qos.BURSTABLE
 

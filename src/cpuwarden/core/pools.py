@@ -1,7 +1,7 @@
 """What a machine and its settings leave to hand out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cpuwarden.core import packing
 from cpuwarden.core.balancing import distribute
@@ -14,8 +14,7 @@ from cpuwarden.core.stock_kubelet import check_settings, idle_options, kubelet_h
 from cpuwarden.core.topology import Topology
 
 
-@dataclass(frozen=True)
-class Pools:
+class Pools(NamedTuple):
     topology: Topology
     settings: Settings
     like_kubelet: bool
@@ -32,7 +31,7 @@ class Pools:
     grantable: CpuSet
     """All that can be exclusive, isolated CPUs included."""
     min_shared: int
-    layout: Layout = field(compare=False, repr=False)
+    layout: Layout
 
 
 def derive_pools(

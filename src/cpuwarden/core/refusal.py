@@ -19,6 +19,8 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
+    """Why a pod is not admitted, or a container lacks CPUs."""
+
     reason: Reason
     problem: str
     remedy: str

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from fractions import Fraction
 
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.pods import NOTHING, Amount
@@ -47,6 +46,8 @@ class CgroupDriver(StrEnum):
 
 @dataclass(frozen=True)
 class Settings:
+    """`formats.settings.table` gives the name of each in a file."""
+
     policy: CpuPolicy = CpuPolicy.STATIC
     options: frozenset[PolicyOption] = frozenset()
     numa_policy: NumaPolicy = NumaPolicy.NONE
@@ -56,8 +57,8 @@ class Settings:
     reserved_cpus: CpuSet = NO_CPUS
     kube_reserved: Amount = NOTHING
     system_reserved: Amount = NOTHING
-    eviction_memory: int | Fraction = 100 * 2**20
-    """`evictionHard`'s `memory.available`: bytes, or a share of the machine's memory."""
+    eviction_memory: int | float = 100 * 2**20
+    """`evictionHard`'s `memory.available`: bytes, or as a float a share of the machine's memory."""
     max_pods: int = 110
 
     cgroup_root: str | None = None

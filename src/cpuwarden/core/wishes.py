@@ -1,6 +1,6 @@
 """What a container asks for, from its pod's QoS class, its annotations and the node's settings."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cpuwarden.core.annotations import (
     KEYS,
@@ -22,9 +22,8 @@ from cpuwarden.core.settings import CpuPolicy, NumaPolicy, PolicyOption
 _ROLES = {Role.INIT: "init container", Role.SIDECAR: "sidecar", Role.APP: "container"}
 
 
-@dataclass(frozen=True, slots=True)
-class Wish:
-    count: int = 0
+class Wish(NamedTuple):
+    count: int = 0  # type: ignore[assignment]
     """Exclusive CPUs; none for a container in the shared pool."""
     numa: NumaPolicy = NumaPolicy.NONE
     whole_cores: bool = False

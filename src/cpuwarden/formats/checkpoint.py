@@ -8,9 +8,7 @@ from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.formats.documents import load_documents
 from cpuwarden.formats.fields import Fields, as_integer, as_text
-
-_FNV_OFFSET = 2166136261
-_FNV_PRIME = 16777619
+from cpuwarden.formats.fnv import fnv1a
 
 
 @dataclass(frozen=True)
@@ -83,10 +81,7 @@ def _checksum(policy: str, shared: str, entries: Mapping[str, object], *, by_con
         f"(*state.CPUManagerCheckpoint){{PolicyName:(string){policy} DefaultCPUSet:(string){shared} "
         f"Entries:({go_type}){_as_go_prints(entries)} Checksum:(checksum.Checksum)0}}"
     )
-    checksum = _FNV_OFFSET
-    for byte in printed.encode(errors="replace"):
-        checksum = (checksum ^ byte) * _FNV_PRIME & 0xFFFFFFFF
-    return checksum
+    return fnv1a(printed, 32)
 
 
 def _as_go_prints(value: object) -> str:

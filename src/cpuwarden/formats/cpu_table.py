@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Final
+from typing import Final, NamedTuple
 
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
@@ -16,16 +15,14 @@ MAX_NODE_ID: Final = 1023
 _EFFICIENCY_CLUSTER = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
+class Part(NamedTuple):
     """A socket or a cache. `key` tells it from the others; `id` is the kernel's, which may repeat."""
 
     key: Hashable
     id: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class CpuRow:
+class CpuRow(NamedTuple):
     cpu: int
     core: Hashable
     """Equal for siblings. It need only be unique within a socket."""

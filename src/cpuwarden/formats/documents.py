@@ -10,8 +10,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.limits import MAX_FILE_BYTES, MAX_FOLDER_FILES, MAX_NESTING, MAX_VALUES
-from cpuwarden.formats.yaml_reader import load_yaml, too_deep, too_many_values
+from cpuwarden.formats.limits import (
+    MAX_FILE_BYTES,
+    MAX_FOLDER_FILES,
+    MAX_NESTING,
+    MAX_VALUES,
+    too_deep,
+    too_many_values,
+)
 
 STANDARD_INPUT = "-"
 
@@ -94,7 +100,7 @@ def load_documents(text: str, source: str) -> list[object]:
     text = text.replace("\N{BYTE ORDER MARK}", "")
     try:
         _refuse_pasted_extras(text)
-        documents = _load_json_or_yaml(text) if _STARTS_AS_JSON.match(text) else load_yaml(text)
+        documents = _load_json_or_yaml(text) if _STARTS_AS_JSON.match(text) else _load_yaml(text)
         _check_nesting(documents)
     except InputError as error:
         raise error.located(source) from error
@@ -107,13 +113,20 @@ def _refuse_pasted_extras(text: str) -> None:
         raise InputError("this starts with a shell prompt or a code fence", remedy="remove that line")
 
 
+def _load_yaml(text: str) -> list[object]:
+    # PyYAML takes a quarter of the time of a short command, and JSON can do without it.
+    from cpuwarden.formats.yaml_reader import load_yaml
+
+    return load_yaml(text)
+
+
 def _load_json_or_yaml(text: str) -> list[object]:
     try:
         return _load_json_stream(text)
     except json.JSONDecodeError as error:
         # YAML's flow style starts like JSON. If that fails too, JSON is what the writer meant.
         try:
-            return load_yaml(text)
+            return _load_yaml(text)
         except InputError:
             cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
             raise InputError(

@@ -2,8 +2,8 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
 
 from cpuwarden.core.errors import InputError
 
@@ -64,8 +64,7 @@ def as_list(value: object) -> list[object]:
     return value
 
 
-@dataclass(frozen=True, slots=True)
-class Fields:
+class Fields(NamedTuple):
     """A mapping and the path to it. As in Kubernetes, null means that a field is not set."""
 
     values: Mapping[str, object]
@@ -111,5 +110,6 @@ def did_you_mean(name: str, known: Iterable[str]) -> str | None:
     return by_letters[close[0]] if close else None
 
 
+@lru_cache(maxsize=256)
 def _letters(name: str) -> str:
     return "".join(filter(str.isalnum, name)).lower()

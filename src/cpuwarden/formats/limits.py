@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from cpuwarden.core.errors import InputError
+
 MAX_FILE_BYTES: Final = 64 * 2**20
 MAX_FLAG_FILE_BYTES: Final = 2**18
 MAX_NESTING: Final = 100
@@ -15,3 +17,12 @@ MAX_PLANNED_CONTAINERS: Final = 100_000
 """In all the pods of one plan."""
 MAX_NUMBER_LENGTH: Final = 64
 MAX_EXPONENT: Final = 100
+
+
+def too_deep() -> InputError:
+    return InputError(f"values are nested more than {MAX_NESTING} deep", remedy="flatten the document")
+
+
+def too_many_values() -> InputError:
+    problem = f"holds more than {MAX_VALUES:,} values, counting aliases at their full size"
+    return InputError(problem, remedy="split the file, or use fewer aliases")

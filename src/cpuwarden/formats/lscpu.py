@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cpuwarden.core.cpuset import MAX_CPU_ID, CpuSet
 from cpuwarden.core.errors import InputError
@@ -34,8 +34,7 @@ _ONLINE = ("y", "yes")
 _OFFLINE = ("n", "no")
 
 
-@dataclass(frozen=True)
-class _Header:
+class _Header(NamedTuple):
     line_number: int
     columns: Sequence[str]
     separator: str | None

@@ -1,6 +1,5 @@
 """One Pod object, defaulted and checked as the API server would."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +8,7 @@ from types import MappingProxyType
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import SYSTEM_CRITICAL_PRIORITY, Container, Pod, Role
 from cpuwarden.formats.fields import Fields, as_integer, shown
+from cpuwarden.formats.fnv import fnv1a
 from cpuwarden.formats.limits import MAX_CONTAINERS
 from cpuwarden.formats.resources import read_amount, read_container_resources, read_pod_resources
 
@@ -89,7 +89,7 @@ def read_uid(fields: Fields, key: str) -> str:
 
 
 def derived_uid(namespace: str, name: str) -> str:
-    digits = hashlib.sha256(f"{namespace}/{name}".encode()).hexdigest()
+    digits = format(fnv1a(f"{namespace}/{name}", 128), "032x")
     return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:32]))
 
 

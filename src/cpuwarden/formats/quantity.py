@@ -1,22 +1,17 @@
 """Kubernetes resource quantities, such as `500m`, `2`, `1.5Gi` and `1e3`."""
 
-import math
 import re
-from fractions import Fraction
 from functools import lru_cache
 
 from cpuwarden.core.errors import InputError
 from cpuwarden.formats.fields import shown
 from cpuwarden.formats.limits import MAX_EXPONENT, MAX_NUMBER_LENGTH
 
+_NANO = 10**9
 _LARGEST = 2**63 - 1
-_SUFFIXES: dict[str, int | Fraction] = {
-    "n": Fraction(1, 10**9),
-    "u": Fraction(1, 10**6),
-    "m": Fraction(1, 10**3),
-    "": 1,
-    **{letter: 1000**power for power, letter in enumerate("kMGTPE", start=1)},
-    **{f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", start=1)},
+_NANOS_PER_SUFFIX: dict[str, int] = {
+    **{letter: 1000**power for power, letter in enumerate(("n", "u", "m", "", *"kMGTPE"))},
+    **{f"{letter}i": 1024**power * _NANO for power, letter in enumerate("KMGTPE", start=1)},
 }
 _QUANTITY = re.compile(r"([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))(?:[eE]([-+]?[0-9]+)|([A-Za-z]*))")
 _SYNTAX = "write a number with an optional suffix, such as 2, 500m, 64Mi or 1G"
@@ -24,15 +19,15 @@ _SYNTAX = "write a number with an optional suffix, such as 2, 500m, 64Mi or 1G"
 
 def parse_millicpu(value: object) -> int:
     """Rounded up, as the API server does."""
-    return math.ceil(parse_quantity(value) * 1000)
+    return _divide_up(_nanos(value), _NANO // 1000)
 
 
 def parse_bytes(value: object) -> int:
-    return math.ceil(parse_quantity(value))
+    return _divide_up(_nanos(value), _NANO)
 
 
-def parse_quantity(value: object) -> Fraction:
-    """The exact amount of a text or a YAML number. No resource may be negative."""
+def _nanos(value: object) -> int:
+    """A text or a YAML number in billionths, which is the API server's precision."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise InputError(f"{shown(value)} is not a quantity", remedy=_SYNTAX)
     text = str(value).strip()
@@ -42,16 +37,23 @@ def parse_quantity(value: object) -> Fraction:
 
 
 @lru_cache(maxsize=256)
-def _parse_text(text: str) -> Fraction:
+def _parse_text(text: str) -> int:
     match = _QUANTITY.fullmatch(text)
-    if match is None or (match[3] or "") not in _SUFFIXES:
+    if match is None or (match[3] or "") not in _NANOS_PER_SUFFIX:
         raise InputError(f"{shown(text)} is not a quantity", remedy=_SYNTAX)
     exponent = int(match[2] or 0)
     if abs(exponent) > MAX_EXPONENT:
         raise InputError(f"the exponent of {text} is beyond {MAX_EXPONENT}", remedy=_SYNTAX)
-    amount = Fraction(match[1]) * Fraction(10) ** exponent * _SUFFIXES[match[3] or ""]
-    if amount < 0:
+    whole, _, decimals = match[1].partition(".")
+    digits, exponent = int(whole + decimals), exponent - len(decimals)
+    if digits < 0:
         raise InputError(f"{text} is negative", remedy="write zero or more")
-    if amount > _LARGEST:
+    nanos = digits * _NANOS_PER_SUFFIX[match[3] or ""]
+    nanos = _divide_up(nanos * 10 ** max(exponent, 0), 10 ** max(-exponent, 0))
+    if nanos > _LARGEST * _NANO:
         raise InputError(f"{text} is too large", remedy="write less than 8Ei")
-    return amount
+    return nanos
+
+
+def _divide_up(amount: int, unit: int) -> int:
+    return -(-amount // unit)

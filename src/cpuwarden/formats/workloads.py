@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -47,17 +47,17 @@ class Entry(NamedTuple):
     runtime_class: str = ""
 
 
-@dataclass
 class Objects:
     """What has been read so far. Classes may come after the pods that name them."""
 
-    entries: list[Entry] = field(default_factory=list)
-    priorities: dict[str, int] = field(default_factory=lambda: {"": 0, **SYSTEM_PRIORITY_CLASSES})
-    overheads: dict[str, Amount] = field(default_factory=dict)
-    owners: set[str] = field(default_factory=set)
-    """The UIDs of workloads whose children were read too."""
-    warnings: list[str] = field(default_factory=list)
-    _containers: int = 0
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.priorities = {"": 0, **SYSTEM_PRIORITY_CLASSES}
+        self.overheads: dict[str, Amount] = {}
+        self.owners: set[str] = set()
+        """The UIDs of workloads whose children were read too."""
+        self.warnings: list[str] = []
+        self._containers = 0
 
     def read(self, text: str, source: str) -> None:
         documents = load_documents(text, source)

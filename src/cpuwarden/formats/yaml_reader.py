@@ -5,12 +5,11 @@ file would crash the process, and it cannot say how far a file's aliases expand.
 """
 
 import re
-from dataclasses import dataclass
 
 import yaml
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.limits import MAX_NESTING, MAX_NUMBER_LENGTH, MAX_VALUES
+from cpuwarden.formats.limits import MAX_NESTING, MAX_NUMBER_LENGTH, MAX_VALUES, too_deep, too_many_values
 
 _Parser = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
@@ -37,15 +36,6 @@ _PLAIN_SPACES = "replace the no-break spaces with plain ones"
 
 _NO_KEY = object()
 _MERGE_KEY = object()
-
-
-def too_deep() -> InputError:
-    return InputError(f"values are nested more than {MAX_NESTING} deep", remedy="flatten the document")
-
-
-def too_many_values() -> InputError:
-    problem = f"holds more than {MAX_VALUES:,} values, counting aliases at their full size"
-    return InputError(problem, remedy="split the file, or use fewer aliases")
 
 
 def load_yaml(text: str) -> list[object]:
@@ -125,14 +115,16 @@ def _key_text(key: object) -> str:
     )
 
 
-@dataclass(slots=True)
 class _Open:
     """A list or mapping whose end has not been reached."""
 
-    value: list[object] | dict[str, object]
-    anchor: str | None
-    values_before: int
-    key: object = _NO_KEY
+    def __init__(
+        self, value: list[object] | dict[str, object], anchor: str | None, values_before: int
+    ) -> None:
+        self.value = value
+        self.anchor = anchor
+        self.values_before = values_before
+        self.key = _NO_KEY
 
 
 class _Builder:

@@ -2,7 +2,6 @@
 
 import os
 import stat
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, Protocol
 
@@ -34,9 +33,9 @@ def file_text(data: bytes) -> str:
     return data.decode(errors="replace").strip("\0 \t\r\n")
 
 
-@dataclass(frozen=True)
 class FolderTree:
-    root: Path = Path("/")
+    def __init__(self, root: Path = Path("/")) -> None:
+        self.root = root
 
     def read(self, path: str) -> str | None:
         try:

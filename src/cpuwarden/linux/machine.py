@@ -1,33 +1,22 @@
-"""What `--machine` names: this host, a folder, an archive, a shape, or saved lscpu or cAdvisor output."""
+"""What `--machine` names: this host, a folder, an archive, a shape, or saved lscpu or cAdvisor output.
 
-import io
+Each kind's reader is imported when it is needed: together they would add a tenth to the time of `plan`.
+"""
+
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple
 
-from cpuwarden.core.cgroup_names import CgroupNames
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import Settings
 from cpuwarden.core.topology import Topology
-from cpuwarden.formats.documents import STANDARD_INPUT, decode_text, source_name, standard_input, unreadable
-from cpuwarden.formats.limits import MAX_FILE_BYTES
-from cpuwarden.formats.lscpu import looks_like_lscpu, parse_lscpu
+from cpuwarden.formats.documents import source_name
 from cpuwarden.formats.shape import parse_shape
-from cpuwarden.linux.cgroup_mounts import cgroup_of, effective_cpus, read_mounts
 from cpuwarden.linux.filetree import FileTree, FolderTree
-from cpuwarden.linux.sysfs import read_topology, unplaced_cpus
-
-_GZIP_MAGIC = b"\x1f\x8b"
-_KINDS = (
-    "give a folder or .tar.gz with sys/ and proc/, saved `lscpu -p` or `lscpu -e` output, "
-    "cAdvisor's machine JSON, or a shape such as sockets=2,cores=10,threads=2"
-)
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     topology: Topology
     tree: FileTree | None = None
     """The machine's own files, where it was read from those."""
@@ -37,6 +26,9 @@ class Machine:
         """The root cgroup's cpuset. With no `cgroupRoot` that is the cgroup which `run` would start in."""
         if self.tree is None:
             return None
+        from cpuwarden.core.cgroup_names import CgroupNames
+        from cpuwarden.linux.cgroup_mounts import cgroup_of
+
         if settings.cgroup_root:
             return self.cgroup_cpus(
                 CgroupNames.for_setting(settings.cgroup_driver, settings.cgroup_root).root
@@ -46,8 +38,12 @@ class Machine:
 
     def cgroup_cpus(self, cgroup: str) -> CpuSet | None:
         """The effective cpuset of a cgroup or its nearest ancestor, or None if the machine does not say."""
-        mount = read_mounts(self.tree).get("cpuset") if self.tree else None
-        return effective_cpus(self.tree, mount, cgroup) if self.tree and mount else None
+        if self.tree is None:
+            return None
+        from cpuwarden.linux.cgroup_mounts import effective_cpus, read_mounts
+
+        mount = read_mounts(self.tree).get("cpuset")
+        return effective_cpus(self.tree, mount, cgroup) if mount else None
 
 
 def load_machine(spec: str | None) -> Machine:
@@ -65,6 +61,8 @@ def load_machine(spec: str | None) -> Machine:
 
 
 def machine_in(tree: FileTree) -> Machine:
+    from cpuwarden.linux.sysfs import read_topology, unplaced_cpus
+
     topology = read_topology(tree)
     warnings = []
     if unplaced := unplaced_cpus(tree, topology):
@@ -73,39 +71,7 @@ def machine_in(tree: FileTree) -> Machine:
 
 
 def _load_file(spec: str) -> Machine:
-    try:
-        if spec == STANDARD_INPUT:
-            return _load_stream(io.BufferedReader(cast(io.RawIOBase, standard_input())), spec)
-        with open(spec, "rb") as stream:
-            return _load_stream(stream, spec)
-    except (FileNotFoundError, ValueError) as error:
-        raise InputError("there is no such file or folder", remedy=_KINDS) from error
-    except OSError as error:
-        raise unreadable(source_name(spec), error) from error
+    from cpuwarden.linux.machine_file import read_machine_file
 
-
-def _load_stream(stream: io.BufferedReader, spec: str) -> Machine:
-    """Go by content, and read once: the file may be a pipe, as in `--machine <(ssh node lscpu -p)`."""
-    if stream.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC):
-        # tarfile and gzip take a tenth of the time that `plan` has to start in.
-        from cpuwarden.linux.archive import read_archive
-
-        return machine_in(read_archive(stream))
-    try:
-        text = decode_text(stream.read(MAX_FILE_BYTES + 1), source_name(spec))
-    except InputError as error:
-        raise InputError(error.problem, remedy=_KINDS, place=error.place) from error
-    return Machine(_parse_text(text))
-
-
-def _parse_text(text: str) -> Topology:
-    if looks_like_lscpu(text):
-        return parse_lscpu(text)
-    if "Architecture:" in text:
-        remedy = "save the output of `lscpu -e --all` instead"
-        raise InputError("lscpu's summary does not say which CPUs are siblings", remedy=remedy)
-    if "{" in text:
-        from cpuwarden.formats.cadvisor import parse_machine
-
-        return parse_machine(text)
-    raise InputError("this does not describe a machine", remedy=_KINDS)
+    saved = read_machine_file(spec)
+    return Machine(saved) if isinstance(saved, Topology) else machine_in(saved)

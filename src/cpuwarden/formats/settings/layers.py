@@ -1,7 +1,6 @@
 """What one document or command line sets, and how several of them merge."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -35,10 +34,9 @@ class Layer(NamedTuple):
         return InputError(problem, remedy=remedy, source=self.source, place=self.place(name))
 
 
-@dataclass
-class Merged:
-    fields: dict[str, object] = field(default_factory=dict)
-    writers: dict[str, list[Layer]] = field(default_factory=dict)
+class Merged(NamedTuple):
+    fields: dict[str, object]
+    writers: dict[str, list[Layer]]
     """The layers that wrote to each field, in order."""
 
     def origin(self, name: str, key: str = "") -> Layer:
@@ -54,7 +52,7 @@ class Merged:
 
 def merge(layers: Iterable[Layer]) -> Merged:
     """Files are JSON merge patches on one another. A flag replaces its whole field, feature gates apart."""
-    merged = Merged()
+    merged = Merged({}, {})
     for position, layer in enumerate(layers):
         for name, value in layer.fields.items():
             setting = SETTINGS.get(name)
@@ -68,8 +66,7 @@ def merge(layers: Iterable[Layer]) -> Merged:
             thresholds = merged.fields.get("evictionHard")
             if thresholds is None or layer.fields.get("mergeDefaultEvictionSettings") is True:
                 merged.fields["evictionHard"] = _patch(_DEFAULT_EVICTION, thresholds or {})
-    merged.fields = {name: value for name, value in merged.fields.items() if value is not None}
-    return merged
+    return merged._replace(fields={name: value for name, value in merged.fields.items() if value is not None})
 
 
 def _patch(old: object, new: object) -> object:

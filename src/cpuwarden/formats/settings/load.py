@@ -18,6 +18,8 @@ DEFAULT_ROOT_DIR = "/var/lib/kubelet"
 
 @dataclass(frozen=True)
 class LoadedSettings:
+    """Settings, and what was learnt while reading them."""
+
     settings: Settings
     warnings: tuple[str, ...] = ()
     """Ready to print; they include the look-alikes."""

@@ -28,6 +28,8 @@ _MEANT = {
 
 @dataclass(frozen=True, slots=True)
 class LookAlike:
+    """A key or flag, and the setting that it resembles."""
+
     source: str
     key: str
     """As written; a flag has its dashes."""
@@ -45,7 +47,8 @@ class LookAlike:
 
 def similar_keys(layer: Layer) -> list[LookAlike]:
     """In a KubeletConfiguration, where unknown keys are ignored."""
-    unknown = (key for key in layer.fields if key not in SETTINGS or SETTINGS[key].flag is None)
+    keys = (key for key in layer.fields if key not in _HEADER)
+    unknown = (key for key in keys if key not in SETTINGS or SETTINGS[key].flag is None)
     return [LookAlike(layer.source, key, meant) for key, meant in _with_meanings(unknown)]
 
 

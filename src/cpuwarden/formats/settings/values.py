@@ -3,14 +3,13 @@
 import re
 from collections.abc import Callable, Iterable
 from enum import StrEnum
-from fractions import Fraction
 from typing import TypeVar
 
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import Amount
 from cpuwarden.core.settings import PolicyOption
-from cpuwarden.formats.duration import parse_seconds
+from cpuwarden.formats.duration import parse_nanoseconds
 from cpuwarden.formats.fields import (
     Fields,
     as_boolean,
@@ -95,11 +94,11 @@ def cgroup(value: object) -> str | None:
 
 
 def period_s(value: object) -> float | None:
-    return float(parse_seconds(value)) or None
+    return parse_nanoseconds(value) / 10**9 or None
 
 
 def cfs_period_us(value: object) -> int | None:
-    period_us = parse_seconds(value) * 10**6
+    period_us = parse_nanoseconds(value) / 1000
     if period_us and not 1000 <= period_us <= 10**6:
         raise InputError(f"the kernel allows no period of {value}", remedy="choose one from 1ms to 1s")
     return int(period_us) or None
@@ -110,7 +109,7 @@ def reservation(value: object) -> Amount:
     return Amount(listed.get("cpu", parse_millicpu) or 0, listed.get("memory", parse_bytes) or 0)
 
 
-def eviction_memory(value: object) -> int | Fraction:
+def eviction_memory(value: object) -> int | float:
     return Fields(as_mapping(value)).get(MEMORY_SIGNAL, _threshold) or 0
 
 
@@ -133,14 +132,14 @@ def feature_gates(value: object) -> dict[str, bool]:
     return {name: bool(gates.get(name, as_boolean)) for name in gates.values}
 
 
-def _threshold(value: object) -> int | Fraction:
+def _threshold(value: object) -> int | float:
     if not str(value).endswith("%"):
         return parse_bytes(value)
     match = _PERCENTAGE.fullmatch(str(value))
-    if match is None or Fraction(match[1]) > 100:
+    if match is None or float(match[1]) > 100:
         raise InputError(f"{shown(value)} is not a percentage", remedy="write one from 0% to 100%")
     # To the kubelet, 100% switches a threshold off just as 0% does.
-    return 0 if value == "100%" else Fraction(match[1]) / 100
+    return 0 if value == "100%" else float(match[1]) / 100
 
 
 def _with_keys_among(value: object, known: Iterable[str]) -> Fields:
