@@ -15,10 +15,13 @@ CRI_STATES = {
 }
 
 
-def _handler(answer, request_type, calls):
+def _handler(answer, request_type, calls, refuses=()):
     async def handle(stream):
         request = await stream.recv_message()
-        calls.append(request_type.__name__.removesuffix("Request"))
+        method = request_type.__name__.removesuffix("Request")
+        calls.append(method)
+        if method in refuses:
+            raise GRPCError(Status.UNKNOWN, "not now")
         try:
             reply = await answer(request)
         except KeyError as error:
@@ -38,6 +41,7 @@ class CriService:
     def __init__(self, runtime):
         self.runtime = runtime
         self.calls = []
+        self.refuses = set()
 
     def __mapping__(self):
         answers = {
@@ -48,7 +52,7 @@ class CriService:
         }
         return {
             f"/runtime.v1.RuntimeService/{name}": _handler(
-                answer, getattr(cri_pb2, f"{name}Request"), self.calls
+                answer, getattr(cri_pb2, f"{name}Request"), self.calls, self.refuses
             )
             for name, answer in answers.items()
         }

@@ -40,14 +40,21 @@ class PluginConnection:
         )
         self._waiting[stream] = asyncio.get_running_loop().create_future()
         self.writer.write(encode(Message(Channel.PLUGIN, stream, Kind.REQUEST, body.SerializeToString())))
-        response = await asyncio.wait_for(self._waiting[stream], DEADLINE_S)
+        try:
+            response = await asyncio.wait_for(self._waiting[stream], DEADLINE_S)
+        except TimeoutError:
+            # A runtime hangs up on a plugin that is late.
+            self.writer.close()
+            raise
         if response.status.code:
             raise PluginError(response.status.message)
         return response.payload
 
     def _receive(self, message):
         if message.channel is Channel.PLUGIN:
-            self._waiting.pop(message.stream).set_result(ttrpc_pb2.Response.FromString(message.body))
+            waiting = self._waiting.pop(message.stream)
+            if not waiting.cancelled():
+                waiting.set_result(ttrpc_pb2.Response.FromString(message.body))
             return
         request = ttrpc_pb2.Request.FromString(message.body)
         self.calls_made.append(request.method)

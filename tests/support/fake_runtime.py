@@ -20,6 +20,7 @@ from tests.support.fake_grpc import CriService, PodResourcesService
 from tests.support.fake_nri import PluginConnection, PluginError
 
 PERIOD_US = 100_000
+CONTAINERD_BUNDLES = "run/containerd/io.containerd.runtime.v2.task/k8s.io"
 NRI_STATES = {
     "created": nri_pb2.CONTAINER_CREATED,
     "running": nri_pb2.CONTAINER_RUNNING,
@@ -55,6 +56,7 @@ class FakePod:
     device_nodes: tuple = ()
     memory_nodes: tuple = ()
     ready: bool = True
+    has_pause: bool = True
 
     @property
     def id(self):
@@ -72,7 +74,7 @@ class FakePod:
             namespace=self.namespace,
             annotations=self.annotations,
             linux=linux,
-            pid=self.serial if self.ready else 0,
+            pid=self.serial if self.ready and self.has_pause else 0,
         )
 
 
@@ -86,6 +88,8 @@ class FakeContainer:
     memory: int
     cgroup: str = ""
     cgroups_path: str = ""
+    home: str = ""
+    """Where its process runs: the cgroup itself, or crun's child of it."""
     cpus: str = ""
     """As in the stored spec, which direct writes to the cgroup do not change."""
     env: dict = field(default_factory=dict)
@@ -128,7 +132,10 @@ def _resources(shares, quota, memory, cpus=""):
 
 
 class FakeRuntime:
-    """By default containerd 1.7. `per_event` is NRI 0.12's style, and `chunk` splits `Synchronize`."""
+    """By default containerd 1.7. `per_event` is NRI 0.12's style, and `chunk` splits `Synchronize`.
+
+    `crio` is CRI-O with crun: no pause process, and a cgroup for each container's conmon.
+    """
 
     def __init__(self, root, kernel, names, *, per_event=False, chunk=None, crio=False, ballast_bytes=0):
         self.kernel, self.names = kernel, names
@@ -139,6 +146,8 @@ class FakeRuntime:
         self.nri_socket = root / "var/run/nri/nri.sock"
         self.cri_socket = root / "run/containerd/containerd.sock"
         self.pod_resources_socket = root / "var/lib/kubelet/pod-resources/kubelet.sock"
+        self.bundles = root / ("run/crio/bundles" if crio else CONTAINERD_BUNDLES)
+        self.bundles.mkdir(parents=True, exist_ok=True)
         self.pods, self.containers = {}, {}
         self.cri, self.pod_resources = CriService(self), PodResourcesService(self)
         self.plugin = None
@@ -161,6 +170,8 @@ class FakeRuntime:
             if service == "nri":
                 self._servers[service] = await asyncio.start_unix_server(self._accept, socket)
             else:
+                if service == "cri":
+                    self.cri.refuses.clear()
                 self._servers[service] = server = Server([getattr(self, service)])
                 await server.start(path=str(socket))
 
@@ -169,6 +180,9 @@ class FakeRuntime:
             self._servers.pop(service).close()
             if service == "nri":
                 self.drop_plugin()
+            elif service == "cri":
+                # grpclib goes on serving the connections that it has.
+                self.cri.refuses.add("ListContainers")
 
     def drop_plugin(self):
         self.plugin = None
@@ -180,11 +194,13 @@ class FakeRuntime:
             next(self._serials), name, uid or f"uid-{name}", qos, shares_for(round(cpu * 1000)), **fields
         )
         pod.cgroup = pod.cgroup or self.names.pod(qos, pod.uid)
+        pod.has_pause = not self.crio
         bare_slice = self.crio and pod.cgroup.endswith(".slice")
         pod.cgroup_parent = posixpath.basename(pod.cgroup) if bare_slice else pod.cgroup
         self.kernel.create(self._leaf(pod, pod.id)[0])
         if qos is Qos.GUARANTEED:
             write_quota(self.kernel.cgroups, pod.cgroup, quota_for(round(cpu * 1000), PERIOD_US), PERIOD_US)
+        (self.bundles / pod.id).mkdir()
         self.pods[pod.id] = pod
         await self.send("RunPodSandbox", pod)
         return pod
@@ -197,6 +213,8 @@ class FakeRuntime:
             next(self._serials), pod, name, shares_for(round(cpu * 1000)), quota, memory
         )
         container.cgroup, container.cgroups_path = self._leaf(pod, container.id)
+        has_subgroup = self.crio and container.cgroup.endswith(".scope")
+        container.home = f"{container.cgroup}/container" if has_subgroup else container.cgroup
         try:
             reply = nri_pb2.CreateContainerResponse.FromString(
                 await self.send("CreateContainer", pod, container)
@@ -213,10 +231,18 @@ class FakeRuntime:
         return container
 
     async def start(self, container):
-        self.kernel.create(container.cgroup)
+        (self.bundles / container.id).mkdir()
+        if self.crio:
+            self.kernel.create(self.conmon_cgroup(container))
+        self.kernel.create(container.home)
         self._apply_spec(container)
-        self.kernel.start_task(container.cgroup, container.serial)
-        await self.send("StartContainer", container.pod, container)
+        self.kernel.start_task(container.home, container.serial)
+        try:
+            await self.send("StartContainer", container.pod, container)
+        except PluginError:
+            # CRI-O only logs it.
+            if not self.crio:
+                raise
         container.state = "running"
         await self.send("PostStartContainer", container.pod, container)
         return container
@@ -244,6 +270,9 @@ class FakeRuntime:
     async def exit(self, container, code=0):
         if container.state == "running":
             self.kernel.destroy(container.cgroup)
+            (self.bundles / container.id).rmdir()
+            if self.crio:
+                self.kernel.destroy(self.conmon_cgroup(container))
         container.state, container.exit_code = "exited", code
         await self.send("StopContainer", container.pod, container)
 
@@ -256,6 +285,7 @@ class FakeRuntime:
             if container.state != "exited":
                 await self.exit(container)
         pod.ready = False
+        (self.bundles / pod.id).rmdir()
         self.kernel.destroy(self._leaf(pod, pod.id)[0])
         await self.send("StopPodSandbox", pod)
         if not any(other.ready and other.uid == pod.uid for other in self.pods.values()):
@@ -275,6 +305,9 @@ class FakeRuntime:
             return await self.plugin.call(method, nri_pb2.EventRequest(**parts, **more))
         return await self.plugin.call("StateChange", nri_pb2.StateChangeEvent(event=EVENTS[method], **parts))
 
+    def conmon_cgroup(self, container):
+        return self._leaf(container.pod, f"conmon-{container.id}")[0]
+
     def _containers_of(self, pod):
         return [container for container in self.containers.values() if container.pod is pod]
 
@@ -289,10 +322,11 @@ class FakeRuntime:
         )
 
     def _apply_spec(self, container):
-        if container.cpus:
-            self.kernel.set_cpus(container.cgroup, container.cpus)
         quota = container.quota if container.quota > 0 else None
-        write_quota(self.kernel.cgroups, container.cgroup, quota, PERIOD_US)
+        for cgroup in dict.fromkeys([container.home, container.cgroup]):
+            if container.cpus:
+                self.kernel.set_cpus(cgroup, container.cpus)
+            write_quota(self.kernel.cgroups, cgroup, quota, PERIOD_US)
 
     async def _accept(self, reader, writer):
         connection = PluginConnection(reader, writer)
@@ -303,6 +337,8 @@ class FakeRuntime:
         greeting.cancel()
         if self.plugin is connection:
             self.plugin = None
+        with suppress(TimeoutError, asyncio.CancelledError):
+            await greeting
 
     async def _greet(self, connection):
         await connection.registered.wait()

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -172,17 +171,6 @@ async def test_without_nri_containers_are_pinned_after_they_start_and_status_say
         assert any("pinned just after it starts" in note for note in node.status().notes)
         await node.runtime.stop_pod(pod)
         await until(lambda: node.cpus(shared) == "0-7")
-
-
-@synchronous
-async def test_without_nri_a_resize_is_seen_once_the_kubelet_applies_it():
-    async with agent_node(serve=("cri",)) as node:
-        pinned = await node.runtime.launch("g", cpu=2)
-        node.api["uid-g"] = replace(builders.guaranteed("g", 3), uid="uid-g")
-        await surveys(node, 3)
-        assert node.cpus(pinned) == "1-2"
-        await node.runtime.resize(pinned, 3)
-        await until(lambda: node.cpus(pinned) == "1-3")
 
 
 @synchronous

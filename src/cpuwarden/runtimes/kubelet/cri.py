@@ -40,6 +40,13 @@ class Listing:
     containers: list[ListedContainer]
     """The latest instance of each name in each sandbox."""
 
+    @property
+    def running(self) -> frozenset[str]:
+        """The ids of both kinds."""
+        sandboxes = (sandbox_id for sandbox_id, ready in self.sandboxes.items() if ready)
+        containers = (listed.id for listed in self.containers if listed.phase is Phase.RUNNING)
+        return frozenset((*sandboxes, *containers))
+
 
 # CRI itself names no cgroup. containerd and CRI-O put the OCI spec in a status's verbose `info`.
 class _Cpu(msgspec.Struct, frozen=True):

@@ -29,6 +29,11 @@ class GrpcClient:
         self._service = service
         self._connected: tuple[Path, Channel] | None = None
 
+    @property
+    def socket(self) -> Path | None:
+        """The one in use."""
+        return self._connected[0] if self._connected else None
+
     async def call(self, method: str, request: Message, reply: type[Reply], timeout_s: float) -> Reply:
         if self._connected is None:
             socket = self._find_socket()

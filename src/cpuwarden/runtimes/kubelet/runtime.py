@@ -14,6 +14,7 @@ from cpuwarden.runtimes.kubelet.devices import DeviceLocator
 from cpuwarden.runtimes.kubelet.inventory import Inventory, Lookup
 from cpuwarden.runtimes.kubelet.nri.connection import serve
 from cpuwarden.runtimes.kubelet.nri.framing import ProtocolError
+from cpuwarden.runtimes.kubelet.nri.mounts import MountCheck
 from cpuwarden.runtimes.kubelet.nri.plugin import Plugin
 from cpuwarden.runtimes.kubelet.sockets import find_cri_socket, find_nri_socket, find_pod_resources_socket
 from cpuwarden.runtimes.kubelet.watcher import Watcher
@@ -26,6 +27,7 @@ OBSERVER_NAME = "cpuwarden-observer"
 
 RECONNECT_S = 0.5
 JOIN_TIMEOUT_S = 15.0
+_NRI_OFF_RECONNECT_S = 4.0
 _MAX_RECONNECT_S = 30.0
 
 
@@ -49,6 +51,7 @@ class KubeletRuntime:
         self._nri_socket = nri_socket or find_nri_socket(root)
         self._cri_socket = cri_socket
         self._root = root
+        self._mounts = MountCheck(root)
         self._observe_only = observe_only
         self._nri_trouble = ""
         self._watcher: Watcher | None = None
@@ -81,28 +84,24 @@ class KubeletRuntime:
             )
         if watcher.surveyor.foreign:
             caveats.append("some sandboxes are not in a pod cgroup of the kubelet's, and are left alone")
-        if watcher.unmountable:
+        if self._mounts.missing:
             caveats.append(
-                f"the host has no {watcher.unmountable}, so containers get no CPUWARDEN_CPUS_FILE; "
+                f"the host has no {self._mounts.missing}, so containers get no CPUWARDEN_CPUS_FILE; "
                 "mount the state folder at the same path as on the host"
             )
         return caveats
 
     def pod_changed(self, uid: str) -> None:
         """The API's description of a pod has changed, or has just become known."""
-        watcher = self._watcher
-        if watcher and (pod := watcher.inventory.pod(uid)) and pod.reported:
-            try:
-                watcher.inventory.report(pod)
-            except Exception as error:
-                watcher.failed("a pod's change", error)
+        if self._watcher:
+            self._watcher.pod_changed(uid)
 
     async def run(self, manager: Manager) -> None:
         settings = self._kubelet.settings
         cri = CriClient(lambda: self._cri_socket or find_cri_socket(settings.runtime_endpoint, self._root))
         devices = DeviceLocator(find_pod_resources_socket(self._kubelet.root_dir, self._root))
         inventory = Inventory(manager, self._lookup)
-        self._watcher = watcher = Watcher(inventory, devices, cri, self._root, settings.reconcile_period_s)
+        self._watcher = watcher = Watcher(inventory, devices, cri, settings.reconcile_period_s)
         with closing(cri.grpc), closing(devices.grpc):
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._stay_attached(watcher))
@@ -124,15 +123,21 @@ class KubeletRuntime:
                 log.warning("no NRI at %s: %s; using CRI until it answers", self._nri_socket, cause)
             self._nri_trouble = f"{self._nri_socket}: {cause}"
             watcher.nri_lost(self._nri_trouble)
-            # A runtime holds up every container while it lists them all for a plugin.
-            delay_s = min(2 * delay_s, _MAX_RECONNECT_S) if turned_away else RECONNECT_S
+            if turned_away:
+                # A runtime holds up every container while it lists them all for a plugin.
+                delay_s = min(2 * delay_s, _MAX_RECONNECT_S)
+            elif watcher.in_step:
+                # CRI answers, so the runtime is up with NRI off, which only a new configuration changes.
+                delay_s = min(2 * delay_s, _NRI_OFF_RECONNECT_S)
+            else:
+                delay_s = RECONNECT_S
             await asyncio.sleep(delay_s)
 
     async def _attend(
         self, watcher: Watcher, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> str:
         """Serve one connection, and say why it ended."""
-        plugin = Plugin(watcher, observe_only=self._observe_only)
+        plugin = Plugin(watcher, self._mounts, observe_only=self._observe_only)
         name = OBSERVER_NAME if self._observe_only else PLUGIN_NAME
         try:
             async with asyncio.timeout(JOIN_TIMEOUT_S) as deadline:

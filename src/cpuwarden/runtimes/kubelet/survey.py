@@ -8,9 +8,10 @@ last start.
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from cpuwarden.runtimes.contract import Phase
+from cpuwarden.runtimes.kubelet.background import Background
+from cpuwarden.runtimes.kubelet.bundles import Bundles
 from cpuwarden.runtimes.kubelet.cri import CriClient, ListedContainer, Listing
 from cpuwarden.runtimes.kubelet.describe import awaits_resize
 from cpuwarden.runtimes.kubelet.grpc_client import UnreachableError
@@ -24,30 +25,15 @@ SETTLE_S = 2.0
 _BACKGROUND_TIMEOUT_S = 2.0
 
 
-@dataclass
-class Background:
-    """NRI lists finished pods like live ones, in no order, and without their exited containers."""
-
-    listing: Listing = field(default_factory=lambda: Listing({}, []))
-    exited: list[ContainerRecord] = field(default_factory=list)
-
-    def complete(self, census: Census) -> Census:
-        """`census.ready` is a guess, which the listing overrules."""
-        listed = self.listing.sandboxes
-        ids = [*listed, *(container.id for container in self.listing.containers)]
-        age = {item_id: position for position, item_id in enumerate(ids)}
-        sandboxes = sorted(census.sandboxes, key=lambda record: age.get(record.id, len(age)))
-        containers = sorted(self.exited + census.containers, key=lambda record: age.get(record.id, len(age)))
-        ready = {sandbox.id for sandbox in sandboxes if listed.get(sandbox.id, sandbox.id in census.ready)}
-        return Census(sandboxes, ready, containers)
-
-
 class Surveyor:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         self._heard_at: dict[str, float] = {}
         self.foreign: set[str] = set()
         """Sandboxes that are not in one of the kubelet's pod cgroups."""
+        self._inspected = False
+        self._at_rest: Bundles | None = None
+        """As of the last survey, if that one learnt nothing and left no question open."""
 
     def heard_of(self, uid: str) -> None:
         """An NRI event about this pod is newer than any listing taken around now."""
@@ -60,6 +46,7 @@ class Surveyor:
 
     async def survey(self, cri: CriClient) -> Census | None:
         """What the runtime has, or None if the inventory says the same. Only what is new is inspected."""
+        self._inspected, self._at_rest = False, None
         listing = await cri.list()
         sandboxes = await self._sandboxes(cri, listing)
         ready = {sandbox_id for sandbox_id in sandboxes if listing.sandboxes[sandbox_id]}
@@ -73,7 +60,15 @@ class Surveyor:
             if other is None or (other.id != record.id and other.phase is Phase.EXITED):
                 containers[record.sandbox_id, record.name] = record
         census = self._defer_to_events(Census(list(sandboxes.values()), ready, list(containers.values())))
-        return census if self._differs(census) else None
+        if self._differs(census):
+            return census
+        if not self._inspected and not census.left_alone and cri.grpc.socket:
+            self._at_rest = Bundles(cri.grpc.socket, listing.running)
+        return None
+
+    def nothing_new(self) -> bool:
+        """Whether a survey can be spared, because nothing has started or ended since the last."""
+        return self._at_rest is not None and self._at_rest.unchanged()
 
     async def background(self, cri: CriClient) -> Background:
         """Gather what NRI's `Synchronize` leaves out, as far as CRI tells it in time."""
@@ -100,6 +95,7 @@ class Surveyor:
         for sandbox_id, ready in listing.sandboxes.items():
             if sandbox_id in self.foreign or not (ready or sandbox_id in busy):
                 continue
+            self._inspected |= sandbox_id not in known
             record = known.get(sandbox_id) or await cri.sandbox(sandbox_id)
             if record and record.qos:
                 found[sandbox_id] = record
@@ -109,12 +105,13 @@ class Surveyor:
 
     async def _container(self, cri: CriClient, listed: ListedContainer) -> ContainerRecord | None:
         found = self._inventory.find(listed.id)
-        if found is None:
-            return await cri.container(listed)
-        pod, record = found
-        if record.phase is Phase.EXITED or (record.phase is listed.phase and not awaits_resize(pod, record)):
-            return record
-        return await cri.container(listed) or record
+        known = None
+        if found:
+            pod, known = found
+            if known.phase is Phase.EXITED or (known.phase is listed.phase and not awaits_resize(pod, known)):
+                return known
+        self._inspected = True
+        return await cri.container(listed) or known
 
     def _defer_to_events(self, census: Census) -> Census:
         """Put the inventory's own view in place of the listing's for each pod that NRI just told of."""

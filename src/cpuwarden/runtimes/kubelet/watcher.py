@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
-import os
+import time
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 
-from cpuwarden.formats.rooted import under_root
+from cpuwarden.runtimes.kubelet.background import Background
 from cpuwarden.runtimes.kubelet.cri import CriClient
 from cpuwarden.runtimes.kubelet.devices import DeviceLocator
 from cpuwarden.runtimes.kubelet.grpc_client import UnreachableError
 from cpuwarden.runtimes.kubelet.inventory import Census, Inventory
-from cpuwarden.runtimes.kubelet.survey import Background, Surveyor
+from cpuwarden.runtimes.kubelet.survey import Surveyor
 
 log = logging.getLogger(__name__)
 
@@ -21,23 +20,20 @@ CRI_PERIOD_S = 1.0
 
 
 class Watcher:
-    def __init__(
-        self, inventory: Inventory, devices: DeviceLocator, cri: CriClient, root: Path, period_s: float
-    ) -> None:
+    def __init__(self, inventory: Inventory, devices: DeviceLocator, cri: CriClient, period_s: float) -> None:
         self.inventory = inventory
         self.devices = devices
         self.surveyor = Surveyor(inventory)
         self.cri = cri
         self.cri_trouble = ""
-        self.unmountable: Path | None = None
+        self.in_step = False
+        """Whether the manager has been told all that the inventory holds."""
         self.nri_attached = False
         self.nri_joining = True
         """While NRI may be about to list everything, CRI is not asked."""
-        self._root = root
         self._period_s = period_s
         self._background = Background()
         self._adoptions = 0
-        self._in_step = False
         self._wake = asyncio.Event()
         self._logged_failures: set[tuple[str, type]] = set()
 
@@ -66,23 +62,25 @@ class Watcher:
     def survey_soon(self) -> None:
         self._wake.set()
 
+    def pod_changed(self, uid: str) -> None:
+        pod = self.inventory.pod(uid)
+        if pod is None or pod.reported is None:
+            return
+        try:
+            self.inventory.report(pod)
+        except Exception as error:
+            self.failed("a pod's change", error)
+        if not self.nri_attached:
+            # A resize starts and ends nothing, so only a survey can see it.
+            self.survey_soon()
+
     def failed(self, during: str, error: Exception) -> None:
         """A fault of ours. The runtime carries on, and the next survey tells the manager everything again."""
         if (during, type(error)) not in self._logged_failures:
             self._logged_failures.add((during, type(error)))
             log.error("internal error during %s; containers are not held up", during, exc_info=error)
-        self._in_step = False
+        self.in_step = False
         self.survey_soon()
-
-    def mountable(self, cpus_file: Path) -> bool:
-        """The runtime looks for a mount's source on the host, and fails the container if it is not there."""
-        with suppress(OSError):
-            if cpus_file.is_absolute() and os.path.samefile(
-                cpus_file, under_root(self._root, str(cpus_file))
-            ):
-                return True
-        self.unmountable = cpus_file
-        return False
 
     async def keep_surveying(self) -> NoReturn:
         while True:
@@ -92,11 +90,21 @@ class Watcher:
                     await self._survey()
                 except Exception as error:
                     self.failed("a survey", error)
-            await asyncio.sleep(min(CRI_PERIOD_S, self._period_s))
+            await self._rest()
+
+    async def _rest(self) -> None:
+        """Until there is a reason for a survey, and at most for a period."""
+        end = time.monotonic() + self._period_s
+        await asyncio.sleep(min(CRI_PERIOD_S, self._period_s))
+        while not self._wake.is_set() and (left_s := end - time.monotonic()) > 0:
             if self.nri_attached:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(self._period_s - CRI_PERIOD_S):
+                    async with asyncio.timeout(left_s):
                         await self._wake.wait()
+            elif self.in_step and self.surveyor.nothing_new():
+                await asyncio.sleep(min(CRI_PERIOD_S, left_s))
+            else:
+                return
 
     async def _survey(self) -> None:
         self.surveyor.forget_events()
@@ -107,7 +115,7 @@ class Watcher:
             first_time = not self.cri_trouble
             self.cri_trouble = str(error)
             if not self.nri_attached:
-                if first_time or self._in_step:
+                if first_time or self.in_step:
                     self._disconnect(f"cannot reach the container runtime: {error}")
                 return
             census = None
@@ -115,7 +123,7 @@ class Watcher:
             self.cri_trouble = ""
         if self.nri_joining or adoptions != self._adoptions:
             return
-        if census or not self._in_step:
+        if census or not self.in_step:
             await self._synchronize(census)
             return
         for uid in [pod.sandbox.uid for pod in await self.devices.locate(self.inventory)]:
@@ -127,8 +135,8 @@ class Watcher:
             self.inventory.replace_all(census)
         await self.devices.locate(self.inventory)
         self.inventory.synchronize()
-        self._in_step = True
+        self.in_step = True
 
     def _disconnect(self, cause: str) -> None:
-        self._in_step = False
+        self.in_step = False
         self.inventory.manager.disconnected(cause)

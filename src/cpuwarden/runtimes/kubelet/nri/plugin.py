@@ -10,6 +10,7 @@ from cpuwarden.core.refusal import Refusal
 from cpuwarden.runtimes.contract import Phase
 from cpuwarden.runtimes.kubelet.inventory import Census
 from cpuwarden.runtimes.kubelet.nri import messages
+from cpuwarden.runtimes.kubelet.nri.mounts import MountCheck
 from cpuwarden.runtimes.kubelet.proto import nri_pb2, ttrpc_pb2
 from cpuwarden.runtimes.kubelet.proto.nri_pb2 import EventRequest
 from cpuwarden.runtimes.kubelet.watcher import Watcher
@@ -36,9 +37,10 @@ Outcome = Message | Refusal | None
 
 
 class Plugin:
-    def __init__(self, watcher: Watcher, *, observe_only: bool) -> None:
+    def __init__(self, watcher: Watcher, mounts: MountCheck, *, observe_only: bool) -> None:
         self._watcher = watcher
         self._inventory = watcher.inventory
+        self._mounts = mounts
         self._observe_only = observe_only
         self._census = Census([], set(), [])
         self._handlers: dict[str, Callable[[EventRequest], Awaitable[Outcome]]] = {
@@ -121,7 +123,7 @@ class Plugin:
         if isinstance(placement, Refusal):
             return placement
         cpus_file = placement.cpus_file
-        mounted = cpus_file if cpus_file and self._watcher.mountable(cpus_file) else None
+        mounted = cpus_file if cpus_file and self._mounts.passes(cpus_file) else None
         return messages.creation_reply(placement, mounted)
 
     async def _start(self, request: EventRequest) -> Outcome:
