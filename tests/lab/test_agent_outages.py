@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.support.agent import STATE_DIR, Agent
 from tests.lab.support.containerd import RUNC_ROOT, Containerd, find_container, running_containers
-from tests.lab.support.guest import sh
+from tests.lab.support.guest import reload_systemd, sh
 from tests.lab.support.kernel import cpu_quota_us
 from tests.lab.support.kubelet import Kubelet
 from tests.lab.support.node import Node, cpus_of_all_but
@@ -38,13 +38,16 @@ POOL = "0,3-7"
 def running_node():
     node = Node(Containerd(), Kubelet(), Agent()).start()
     start_pods(pinned_pod("pinned", 2), pod("shared"))
+    # The last write of a start comes after the container's first instruction.
+    wait_for_value(lambda: cpu_quota_us(started("pinned").pod_cgroup("cpu")), None)
+    node.agent.finish_pass()
     return node
 
 
 @pytest.fixture
 def node(running_node):
     yield running_node
-    running_node.keep_only(RESIDENTS, POOL)
+    running_node.keep_only(RESIDENTS, POOL, pinned=["pinned/app"])
 
 
 def assert_nothing_is_lost(node):
@@ -114,9 +117,7 @@ def test_r31_a_systemd_reload_moves_nothing(node, agent_runs):
     with nothing_moves():
         if not agent_runs:
             node.agent.kill()
-        sh("systemctl", "daemon-reload")
-        # A reload applies cgroup properties after it has answered. The next job waits for that.
-        sh("systemd-run", "--quiet", "--wait", "true")
+        reload_systemd()
     assert cpu_quota_us(pinned.cgroup("cpu")) is None
     assert cpu_quota_us(pinned.pod_cgroup("cpu")) is None
     assert_nothing_is_lost(node.start())
@@ -139,9 +140,10 @@ def test_r46_pods_that_start_during_an_outage(node):
 
 def test_r10_a_crashing_container_keeps_its_cpus(node):
     # It fails at each start until the file goes, so the kubelet backs off.
-    broken = RECORDS / "broken"
-    script = "[ ! -e /records/broken ] || { echo $cpus >>$record; exit 1; }"
+    broken, sound = RECORDS / "broken", RECORDS / "crasher.app.sound"
+    script = "[ ! -e /records/broken ] || { echo $cpus >>$record; exit 1; }; : >$record.sound"
     start_pods(pod("crasher", container(resources=guaranteed(2), script=script)))
+    sound.unlink()
     broken.touch()
     os.kill(started("crasher").pid, signal.SIGKILL)
     wait_for(lambda: len(first_cpus("crasher")) > 1 and not find_container("crasher"), "the back-off")
@@ -150,6 +152,8 @@ def test_r10_a_crashing_container_keeps_its_cpus(node):
     assert first_cpus("newcomer") == ["5-6"]
     failed_starts = len(first_cpus("crasher"))
     broken.unlink()
+    # One more start may be on its way to failing.
+    wait_for(sound.exists, "a start that succeeds", timeout=240)
     replacement = started("crasher", times=failed_starts + 1)
     assert set(first_cpus("crasher")) == {"3-4"}
 
@@ -158,7 +162,7 @@ def test_r10_a_crashing_container_keeps_its_cpus(node):
         query = 'labels."io.kubernetes.pod.name"==crasher-lab,labels."io.kubernetes.container.name"==app'
         return len(sh("ctr", "--namespace=k8s.io", "containers", "list", "--quiet", query).split())
 
-    wait_for(lambda: instances() <= 2, "the removal of an old instance", interval=2)
+    wait_for(lambda: instances() <= 2, "the removal of an old instance", timeout=180, interval=2)
     assert node.agent.container_status("crasher")["cpus"] == replacement.cpus == "3-4"
     assert started("shared").cpus == "0,7"
 

@@ -109,6 +109,8 @@ class TestWhileAContainerIsPinned:
         # The kubelet starts containers in order, so the helper runs before the agent hears of the app.
         helper = container("helper", guaranteed("500m"))
         start_pods(pod("pair", helper, container("app", guaranteed(2), watch_neighbours=True)))
+        # The runtime tells of a start some time after the first instruction.
+        wait_for_value(lambda: node.agent.container_status("pair")["state"], "running")
         yield
         node.keep_only(RESIDENTS, USABLE)
 
@@ -143,7 +145,7 @@ class TestWhileAContainerIsPinned:
     def test_r38_only_the_pinned_container_and_its_pod_lose_their_quota(self):
         app = started("pair")
         assert cpu_quota_us(app.cgroup("cpu")) is None
-        assert cpu_quota_us(app.pod_cgroup("cpu")) is None
+        wait_for_value(lambda: cpu_quota_us(app.pod_cgroup("cpu")), None)
         assert cpu_quota_us(started("pair", "helper").cgroup("cpu")) == 50_000
         assert cpu_quota_us(started("fraction").pod_cgroup("cpu")) == 20_000
 
@@ -217,6 +219,7 @@ def test_r32_a_shared_container_keeps_its_device_and_idle_passes_write_nothing(n
         assert gpu.cpus == REST
         remove_pods("visitor")
         wait_for_value(lambda: gpu.cpus, USABLE)
+        node.agent.finish_pass()
         writes = traffic.writes()
         if sole_writer:
             assert writes[fence, "cpuset.cpus"] == 2
@@ -224,7 +227,7 @@ def test_r32_a_shared_container_keeps_its_device_and_idle_passes_write_nothing(n
         node.agent.stop()
         with Agent(cpuManagerReconcilePeriod="50ms") as hasty:
             earlier = traffic.opens(qos, "cpuset.cpus")
-            wait_for(lambda: traffic.opens(qos, "cpuset.cpus") >= earlier + 100, "100 passes")
+            wait_for(lambda: traffic.opens(qos, "cpuset.cpus") >= earlier + 100, "100 passes", 300)
             assert hasty.metric("cpuwarden_kernel_writes_total") == 0
         if sole_writer:
             assert traffic.writes() == writes

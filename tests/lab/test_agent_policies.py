@@ -41,18 +41,13 @@ def waiting_message(api, name):
     return "".join(status["state"].get("waiting", {}).get("message", "") for status in statuses)
 
 
-def events(api, name):
-    found = api.request("GET", f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={name}")
-    return [event["reason"] for event in found["items"]]
-
-
 def test_r41_a_request_for_part_of_a_core_is_refused_with_the_sizes_that_would_do(api):
     api.create_pod(pinned_pod("odd", 3))
     message = wait_for(lambda: waiting_message(api, "odd"), "the refusal", interval=2)
     assert "SMTAlignmentError" in message
     assert "2 or 4" in message
     assert first_cpus("odd") == []
-    wait_for(lambda: "CPUsRefused" in events(api, "odd"), "the event", interval=2)
+    wait_for(lambda: "CPUsRefused" in api.events("odd"), "the event", interval=2)
 
 
 def test_r40_a_container_waits_until_one_node_has_room(api):
@@ -73,4 +68,4 @@ def test_r40_a_container_waits_until_one_node_has_room(api):
     api.request("DELETE", f"{PODS}/second?gracePeriodSeconds=0")
     started("large")
     assert first_cpus("large") == ["4-7"]
-    wait_for(lambda: "CPUsGranted" in events(api, "large"), "the event", interval=2)
+    wait_for(lambda: "CPUsGranted" in api.events("large"), "the event", interval=2)

@@ -41,6 +41,8 @@ def restart_containerd(node, *, nri):
     node.containerd.nri = nri
     node.containerd.start()
     wait_for_value(lambda: node.agent.status()["runtime"], "nri" if nri else "cri")
+    # It says "cri" from the moment at which NRI is lost.
+    node.agent.wait_until_ready()
 
 
 def test_without_nri_status_says_that_pinning_is_late(node):
@@ -51,10 +53,10 @@ def test_without_nri_status_says_that_pinning_is_late(node):
 def test_without_nri_a_container_is_pinned_after_it_starts_and_its_cpus_return(node):
     start_pods(pinned_pod("pinned", 2))
     pinned = started("pinned")
-    wait_for_value(lambda: pinned.cpus, "1-2", timeout=30)
-    wait_for_value(lambda: cpus_of_all_but("pinned/app"), {"0,3-7"}, timeout=30)
-    wait_for_value(lambda: cpu_quota_us(pinned.cgroup("cpu")), None, timeout=30)
-    wait_for_value(lambda: cpu_quota_us(pinned.pod_cgroup("cpu")), None, timeout=30)
+    wait_for_value(lambda: pinned.cpus, "1-2")
+    wait_for_value(lambda: cpus_of_all_but("pinned/app"), {"0,3-7"})
+    wait_for_value(lambda: cpu_quota_us(pinned.cgroup("cpu")), None)
+    wait_for_value(lambda: cpu_quota_us(pinned.pod_cgroup("cpu")), None)
 
     remove_pods("pinned")
     wait_for_value(cpus_of_all_but, {"0-7"})
@@ -62,7 +64,7 @@ def test_without_nri_a_container_is_pinned_after_it_starts_and_its_cpus_return(n
 
 def test_the_agent_changes_to_nri_and_back_with_nothing_moving(node):
     start_pods(pinned_pod("early", 2))
-    wait_for_value(lambda: started("early").cpus, "1-2")
+    wait_for_value(lambda: (started("early").cpus, cpus_of_all_but("early/app")), ("1-2", {"0,3-7"}))
     with nothing_moves():
         restart_containerd(node, nri=True)
     start_pods(pinned_pod("prompt", 1))

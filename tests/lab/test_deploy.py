@@ -55,11 +55,6 @@ def apply_deploy(api):
     api.kubectl("apply", "--server-side", "--validate=false", "--kustomize", overlay)
 
 
-def events(api, name):
-    listed = api.request("GET", f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={name}")
-    return {event["reason"]: event["message"] for event in listed["items"]}
-
-
 def ready_pod(api, app):
     listed = api.request(
         "GET", f"/api/v1/namespaces/cpuwarden/pods?labelSelector=app.kubernetes.io/name={app}"
@@ -94,7 +89,8 @@ def test_a_pod_waits_behind_the_taint_and_then_starts_pinned(api):
     wait_for(lambda: TAINT not in api.request("GET", NODE)["spec"].get("taints", []), "no taint", 300, 3)
     pinned = started("pinned")
     assert first_cpus("pinned") == ["1-2"]
-    assert (cpu_quota_us(pinned.cgroup("cpu")), cpu_quota_us(pinned.pod_cgroup("cpu"))) == (None, None)
+    assert cpu_quota_us(pinned.cgroup("cpu")) is None
+    wait_for_value(lambda: cpu_quota_us(pinned.pod_cgroup("cpu")), None)
     assert pinned.shell("echo $CPUWARDEN_CPUS; cat $CPUWARDEN_CPUS_FILE").split() == ["1-2", "1-2"]
 
 
@@ -111,9 +107,7 @@ def test_the_agents_own_pod_is_ready_burstable_and_off_the_exclusive_cpus(api):
 
 
 def test_its_role_lets_it_record_events_and_publish_its_report(api):
-    assert "1-2" in wait_for(
-        lambda: events(api, "pinned").get("CPUsGranted"), "the grant's Event", interval=2
-    )
+    assert "1-2" in wait_for(lambda: api.events("pinned").get("CPUsGranted"), "the grant's Event", interval=2)
     reports = "/apis/cpuwarden.io/v1/nodecpureports"
     wait_for(lambda: api.request("GET", reports)["items"], "the node's report", interval=2)
 
@@ -130,8 +124,8 @@ def test_r49_r54_a_resize_through_the_api_server_restarts_nothing(api):
 
 def test_a_refusal_fails_the_creation_and_is_an_event(api):
     api.create_pod(pod("odd", container(resources=guaranteed(1)), annotations={"cpuwarden/smt": "sideways"}))
-    wait_for(lambda: {"CPUsRefused", "Failed"} <= events(api, "odd").keys(), "the refusal's Events", 180, 3)
-    said = events(api, "odd")
+    wait_for(lambda: {"CPUsRefused", "Failed"} <= api.events("odd").keys(), "the refusal's Events", 180, 3)
+    said = api.events("odd")
     assert "whole-cores" in said["CPUsRefused"]
     assert "cpuwarden: InvalidAnnotation" in said["Failed"]
     assert first_cpus("odd") == []

@@ -64,6 +64,8 @@ def test_a_root_cgroup_narrower_than_the_machine_is_found(kubelet, guest, captur
 
 def test_a_checkpoint_is_called_stale_before_the_kubelet_refuses_it(kubelet, captures):
     remove_pods("db")
+    # The finding quotes the file, so the capture and the live look must not fall on either side of this.
+    wait_for(lambda: not json.loads(CHECKPOINT.read_text()).get("entries"), "the kubelet to drop the grant")
     remedy = captures[OUT / "narrow-root.tar.gz"]["root-cpuset-ignored"]["remedy"]
     kubelet.settings |= yaml.safe_load(remedy.partition("\n")[2])
     kubelet.write_config()

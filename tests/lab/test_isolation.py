@@ -13,10 +13,10 @@ import pytest
 from cpuwarden.linux.cgroup_mounts import find_cgroups
 from cpuwarden.linux.irq import Interrupts
 from cpuwarden.linux.systemd import Systemd
-from tests.lab.support.guest import sh
+from tests.lab.support.guest import reload_systemd, sh
 from tests.lab.support.host_masks import DEFAULT_MASK, HOST_UNITS, irq_masks, irqs_on, unit_cpus
 from tests.lab.support.kernel import allowed_cpus, cgroup_folder, cgroup_of, effective_cpus, set_cpu_online
-from tests.lab.support.live_node import PATIENCE_S, running
+from tests.lab.support.live_node import running
 from tests.lab.support.waiting import wait_for, wait_for_value
 from tests.support import host_contract
 
@@ -35,7 +35,7 @@ def user_slice(guest):
 
 def host_reaches(cpus):
     """This process is a host service: it sits in system.slice, or in the top cgroup."""
-    wait_for_value(lambda: allowed_cpus(os.getpid()), cpus, PATIENCE_S)
+    wait_for_value(lambda: allowed_cpus(os.getpid()), cpus)
 
 
 @with_units
@@ -53,7 +53,7 @@ def test_r13_the_host_leaves_before_the_owner_starts_and_follows_hotplug_and_the
         assert (pinned.cpus, pinned.host_cpus_at_start) == ("2-3", "0-1,4-7")
         assert not any("isolateHost" in note for note in run.status().notes)
         if guest.systemd and guest.cgroup == "v2":
-            sh("systemctl", "daemon-reload")
+            reload_systemd()
             assert [unit_cpus(unit) for unit in HOST_UNITS] == ["0-1 4-7"] * 3
             assert [effective_cpus(unit) for unit in HOST_UNITS] == ["0-1,4-7"] * 3
             assert allowed_cpus(1) == "0-1,4-7"
@@ -65,6 +65,7 @@ def test_r13_the_host_leaves_before_the_owner_starts_and_follows_hotplug_and_the
         host_reaches("0-1,3,5-7")
 
         # Unseen, this leaves a v1 cpuset just as if the administrator had narrowed it.
+        run.finish_pass()
         run.process.send_signal(signal.SIGSTOP)
         set_cpu_online(7, False)
         set_cpu_online(7, True)
@@ -73,7 +74,7 @@ def test_r13_the_host_leaves_before_the_owner_starts_and_follows_hotplug_and_the
 
         run.configure(isolateHost=False)
         host_reaches("0-7")
-        wait_for_value(lambda: cgroup_of(os.getpid()), home, PATIENCE_S)
+        wait_for_value(lambda: cgroup_of(os.getpid()), home)
 
 
 @with_units
@@ -105,8 +106,8 @@ def test_r15_interrupts_stay_off_until_the_last_owner_ends(tmp_path):
     originals = irq_masks()
     with running(tmp_path, reservedSystemCPUs="0-1", isolateIRQs=True) as run:
         assert run.start_pod("first", 2).cpus == "2-3"
-        wait_for_value(DEFAULT_MASK.read_text, "f3\n", PATIENCE_S)
-        wait_for(lambda: not irqs_on({2, 3}), "movable interrupts to leave", PATIENCE_S)
+        wait_for_value(DEFAULT_MASK.read_text, "f3\n")
+        wait_for(lambda: not irqs_on({2, 3}), "movable interrupts to leave")
 
         # The second waits for room, so it takes the CPUs in the pass that frees them.
         run.start_pod("filler", 4)
@@ -115,11 +116,11 @@ def test_r15_interrupts_stay_off_until_the_last_owner_ends(tmp_path):
         run.remove_pod("first")
         assert run.started("second").cpus == "2-3"
         run.remove_pod("filler")
-        wait_for_value(DEFAULT_MASK.read_text, "f3\n", PATIENCE_S)
+        wait_for_value(DEFAULT_MASK.read_text, "f3\n")
         assert not irqs_on({2, 3})
 
         run.remove_pod("second")
-        wait_for_value(irq_masks, originals, PATIENCE_S)
+        wait_for_value(irq_masks, originals)
 
 
 @with_units
@@ -163,12 +164,13 @@ def test_irqbalance_is_told_and_keeps_its_own_ban(tmp_path):
         wait_for(lambda: irq_masks() != originals, "irqbalance to pin interrupts")
         with running(tmp_path, reservedSystemCPUs="0", isolateIRQs=True) as run:
             assert run.start_pod("pinned", 5).cpus == "1-5"
-            wait_for_value(banned, "be", PATIENCE_S)
+            wait_for_value(banned, "be")
+            wait_for(lambda: not irqs_on({1, 2, 3, 4, 5}), "movable interrupts to leave")
             for _ in range(5):
                 time.sleep(1)
                 assert not irqs_on({1, 2, 3, 4, 5})
             assert "back on exclusive CPUs" not in run.log()
-        wait_for_value(banned, "80", PATIENCE_S)
+        wait_for_value(banned, "80")
     for path, mask in originals.items():
         with suppress(OSError):
             path.write_text(mask)
@@ -183,11 +185,12 @@ def test_release_after_two_crashes_gives_every_value_its_earlier_effect(tmp_path
         shared = run.start_pod("shared")
         child = make_child_cgroup(shared.pid, guest)
         first = run.start_pod("first", 2)
-        wait_for_value(DEFAULT_MASK.read_text, "f9\n", PATIENCE_S)
+        wait_for_value(DEFAULT_MASK.read_text, "f9\n")
         run.kill()
         run.start()
         second = run.start_pod("second", 1)
-        wait_for_value(DEFAULT_MASK.read_text, "f1\n", PATIENCE_S)
+        wait_for_value(DEFAULT_MASK.read_text, "f1\n")
+        run.finish_pass()
         assert keyboard.read_text() == "f1\n"
         assert allowed_cpus(os.getpid()) == effective_cpus(child) == "0,4-7"
         run.kill()
@@ -200,7 +203,7 @@ def test_release_after_two_crashes_gives_every_value_its_earlier_effect(tmp_path
         if guest.cgroup == "v2":
             assert f"{cgroup_of(first.pid)} has tasks" in report
         if guest.systemd and guest.cgroup == "v2":
-            sh("systemctl", "daemon-reload")
+            reload_systemd()
             assert [unit_cpus(unit) for unit in HOST_UNITS] == [""] * 3
             assert [allowed_cpus(os.getpid()), shared.cpus, first.cpus] == ["0-7"] * 3
         else:

@@ -7,6 +7,7 @@ import pytest
 from lab.guests import Guest
 from tests.lab.support.kernel import allowed_cpus
 from tests.lab.support.live_node import running
+from tests.lab.support.waiting import wait_for
 
 pytestmark = pytest.mark.lab(Guest("v2", "systemd", kernel_args=("isolcpus=6,7",)), full=True)
 
@@ -24,7 +25,8 @@ def test_r19_isolated_cpus_are_granted_only_on_request_and_never_shared(tmp_path
         assert ordinary.host_cpus_at_start == "0,3-5"
 
         run.put_pod("third", 1, {"cpuwarden/isolated": "require"})
-        assert "isolated" in run.wait_for_state("third", "waiting").message
+        run.wait_for_state("third", "waiting")
+        assert "isolated" in wait_for(lambda: run.row("third").message, "the reason")
         run.remove_pod("third")
         run.remove_pod("isolated")
         assert shared.cpus == allowed_cpus(os.getpid()) == "0,3-5"

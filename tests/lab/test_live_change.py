@@ -1,5 +1,6 @@
 """Hotplug, changed settings, a changed root cpuset and resizes under `run`, with nothing restarted."""
 
+import os
 import signal
 import time
 
@@ -14,7 +15,7 @@ from tests.lab.support.kernel import (
     set_cpu_online,
     write_cgroup,
 )
-from tests.lab.support.live_node import PATIENCE_S, running
+from tests.lab.support.live_node import running
 from tests.lab.support.waiting import wait_for, wait_for_value
 
 pytestmark = pytest.mark.lab("v1-shell", full=["v2-systemd"])
@@ -25,6 +26,8 @@ def test_r22_r28_kernel_events_alone_replace_a_lost_cpu_and_bring_it_back(tmp_pa
     with running(tmp_path, cgroupRoot="/", cpuManagerReconcilePeriod="1h") as run:
         shared, pinned = run.start_pod("shared"), run.start_pod("pinned", 2)
         assert (pinned.cpus, shared.cpus) == ("1-2", "0,3-7")
+        # A pass in the middle of a hotplug would give another cause.
+        run.settle()
 
         set_cpu_online(2, False)
         pinned.reaches("1,3")
@@ -95,20 +98,19 @@ def test_settings_change_by_file_and_by_sighup_and_invalid_ones_are_not_taken(tm
         run.configure(cpuManagerPolicy="none", allowedCPUs="0-7")
         for workload in (shared, first, second):
             workload.reaches("0-7")
-        wait_for_value(lambda: cpu_quota_us(cgroup_of(first.pid, "cpu")), 200_000, PATIENCE_S)
+        wait_for_value(lambda: cpu_quota_us(cgroup_of(first.pid, "cpu")), 200_000)
 
         run.configure(cpuManagerPolicy="static", reservedSystemCPUs="0")
         shared.reaches("0,5-7")
-        wait_for_value(lambda: {first.cpus, second.cpus}, {"1-2", "3-4"}, PATIENCE_S)
+        wait_for_value(lambda: {first.cpus, second.cpus}, {"1-2", "3-4"})
         run.assert_nothing_restarted()
 
 
 def edit_unnoticeably(path, old, new):
     """Keeps the inode, size and time, so that only a signal can make it be read."""
-    reference = path.with_name("reference")
-    sh("cp", "--preserve=timestamps", path, reference)
+    before = path.stat()
     path.write_text(path.read_text().replace(old, new))
-    sh("touch", "--reference", reference, path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def test_the_pools_follow_the_root_cgroups_cpuset(tmp_path, guest):
@@ -150,7 +152,7 @@ def test_the_pools_follow_the_root_cgroups_cpuset(tmp_path, guest):
 
 def test_r49_r54_a_resize_keeps_the_process_and_its_file_follows(tmp_path):
     def file_reaches(cpus):
-        wait_for_value(lambda: pinned.cpus_file.read_text().strip(), cpus, PATIENCE_S)
+        wait_for_value(lambda: pinned.cpus_file.read_text().strip(), cpus)
 
     with running(tmp_path) as run:
         shared, pinned = run.start_pod("shared"), run.start_pod("pinned", 2)
@@ -167,13 +169,13 @@ def test_r49_r54_a_resize_keeps_the_process_and_its_file_follows(tmp_path):
         file_reaches("1-2")
 
         run.put_pod("pinned", 8)
-        wait_for(lambda: "resize waits" in run.row("pinned").message, "the reason", PATIENCE_S)
+        wait_for(lambda: "resize waits" in run.row("pinned").message, "the reason")
         assert pinned.cpus == "1-2"
 
         run.put_pod("pinned", 2)
         run.start_pod("other", 4)
         run.put_pod("pinned", 4)
-        wait_for(lambda: "resize waits" in run.row("pinned").message, "the reason", PATIENCE_S)
+        wait_for(lambda: "resize waits" in run.row("pinned").message, "the reason")
         run.remove_pod("other")
         pinned.reaches("1-4")
         assert cpu_quota_us(cgroup_of(pinned.pid, "cpu")) is None

@@ -5,14 +5,13 @@ The tests are one story and run in order.
 
 import json
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 
 from lab.layout import CHECKOUT
 from tests.lab.support.containerd import Containerd, running_containers
-from tests.lab.support.guest import sh
+from tests.lab.support.guest import reload_systemd, sh
 from tests.lab.support.kernel import cpu_quota_us
 from tests.lab.support.kubelet import CHECKPOINT, Kubelet
 from tests.lab.support.pods import (
@@ -124,6 +123,5 @@ def test_the_kubelet_takes_back_with_no_pinned_container_moved(kubelet):
 def test_no_fence_is_left_to_keep_the_kubelets_pool_from_growing():
     remove_pods("old", "new")
     wait_for_value(lambda: started("shared").cpus, "0-4,7")
-    sh("systemctl", "daemon-reload")
-    time.sleep(2)
+    reload_systemd()
     assert started("shared").cpus == "0-4,7"

@@ -7,8 +7,8 @@ import pytest
 
 from lab.guests import STANDARD
 from tests.lab.support import kernel
-from tests.lab.support.guest import sh, this_guest
-from tests.lab.support.run import expect_cpus, folders_of, native_driver, new_warden, refusal_of, root_path
+from tests.lab.support.guest import native_driver, reload_systemd, sh, this_guest
+from tests.lab.support.run import expect_cpus, folders_of, new_warden, refusal_of, root_path
 from tests.lab.support.waiting import wait_for, wait_for_value
 
 MIB = 2**20
@@ -104,7 +104,7 @@ def test_r31_cpus_and_quotas_are_the_same_after_a_daemon_reload(warden):
     pods.add("web")
     pids = [warden.started(name)[0] for name in ("pinned", "half", "web")]
     levels = (*container_and_pod(pids[0]), kernel.cgroup_of(pids[1]))
-    sh("systemctl", "daemon-reload")
+    reload_systemd()
     wait_for_value(lambda: [kernel.allowed_cpus(pid) for pid in pids], ["1-2", "0,3-7", "0,3-7"])
     assert [kernel.cpu_quota_us(cgroup) for cgroup in levels] == [None, None, 50_000]
     pods.add("next", cpu=1)

@@ -10,13 +10,12 @@ import pytest
 
 from lab.guests import STANDARD, Guest
 from tests.lab.support import kernel
-from tests.lab.support.guest import sh
+from tests.lab.support.guest import native_driver, reload_systemd, sh
 from tests.lab.support.run import (
     administrators_cgroup,
     complaints,
     expect_cpus,
     folders_of,
-    native_driver,
     new_warden,
     refusal_of,
     root_path,
@@ -202,7 +201,7 @@ def test_r30_a_mask_of_several_bytes_reaches_systemd_in_order_and_survives_a_rel
         # With the manager stopped, only systemd's own record can keep the fence.
         warden.process.send_signal(signal.SIGSTOP)
         try:
-            sh("systemctl", "daemon-reload")
+            reload_systemd()
             assert kernel.allowed_cpus(web) == "10-23"
         finally:
             warden.process.send_signal(signal.SIGCONT)

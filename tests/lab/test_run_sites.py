@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.lab.support import kernel
-from tests.lab.support.guest import sh
+from tests.lab.support.guest import reload_systemd, sh
 from tests.lab.support.run import administrators_cgroup, expect_cpus, folders_of, new_warden, refusal_of
 from tests.lab.support.waiting import wait_for
 from tests.support.warden import NOBODY
@@ -52,7 +52,7 @@ def test_under_systemd_it_has_a_scope_of_its_own_which_a_restart_takes_over(gues
         assert first_cpus == "1-2"
         assert kernel.cgroup_of(db, "memory").startswith(f"{SCOPE}/")
         warden.kill()
-        sh("systemctl", "daemon-reload")
+        reload_systemd()
         assert (kernel.allowed_cpus(db), kernel.allowed_cpus(web)) == ("1-2", "0,3-7")
 
         with new_warden() as stranger:

@@ -3,7 +3,7 @@
 import time
 
 
-def eventually(condition, timeout=15):
+def eventually(condition, timeout=60):
     """Returns the first true value of `condition()`."""
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from tests.lab.support.daemon import Daemon
+from tests.lab.support.guest import replace_file
 from tests.lab.support.waiting import wait_for
 
 CONFIG = Path("/etc/cpuwarden/warden.conf")
@@ -20,10 +21,7 @@ class Agent(Daemon):
         self.settings = {"apiVersion": "cpuwarden/v1", "kind": "WardenConfiguration", **settings}
 
     def write_config(self):
-        CONFIG.parent.mkdir(exist_ok=True)
-        draft = CONFIG.with_suffix(".draft")
-        draft.write_text(json.dumps(self.settings))
-        draft.rename(CONFIG)
+        replace_file(CONFIG, self.settings)
 
     def launch(self):
         self.write_config()
@@ -46,6 +44,10 @@ class Agent(Daemon):
 
     def status(self):
         return json.loads(wait_for(lambda: self.get("/status"), "the agent's status"))
+
+    def finish_pass(self):
+        """Returns when the pass that is under way has ended, for the agent answers only between passes."""
+        self.status()
 
     def container_status(self, pod, name="app"):
         """Its row of `status`, or None."""

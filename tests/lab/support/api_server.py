@@ -113,6 +113,11 @@ class ApiServer(Daemon):
         bound = {**pod, "spec": {**pod["spec"], "nodeName": NODE_NAME}}
         return self.request("POST", f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods", bound)
 
+    def events(self, name):
+        """The messages about a pod in the default namespace, by reason."""
+        path = f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={name}"
+        return {event["reason"]: event["message"] for event in self.request("GET", path)["items"]}
+
     def kubectl(self, *arguments, **options):
         return sh("kubectl", f"--kubeconfig={self.kubeconfig}", *arguments, timeout=300, **options)
 

@@ -31,6 +31,9 @@ runtime_type = "io.containerd.runc.v2"
 SystemdCgroup = {systemd_cgroup}
 [plugins."io.containerd.nri.v1.nri"]
 disable = {nri_disabled}
+# The usual 5 s and 2 s are meant for real CPUs.
+plugin_registration_timeout = "10s"
+plugin_request_timeout = "10s"
 """
 
 # Pods use the host's network, but a node is Ready only when it has some network plugin.
@@ -38,17 +41,16 @@ LOOPBACK_NETWORK = {"cniVersion": "0.3.1", "name": "loopback", "plugins": [{"typ
 
 
 class Containerd(Daemon):
-    def __init__(self, *, nri=True, systemd_cgroup=None):
+    def __init__(self, *, nri=True):
         super().__init__("containerd", "containerd")
         self.nri = nri
-        self.systemd_cgroup = this_guest().systemd if systemd_cgroup is None else systemd_cgroup
 
     def launch(self):
         _keep_runc_in_memory()
         CONFIG.write_text(
             TEMPLATE.format(
                 pause_image=PAUSE_IMAGE,
-                systemd_cgroup=json.dumps(self.systemd_cgroup),
+                systemd_cgroup=json.dumps(this_guest().systemd),
                 nri_disabled=json.dumps(not self.nri),
             )
         )

@@ -1,5 +1,6 @@
 """The guest that the test runs in."""
 
+import json
 import subprocess
 from functools import cache
 
@@ -12,6 +13,10 @@ def this_guest():
     return Guest.from_json((layout.OUT / "guest.json").read_text())
 
 
+def native_driver():
+    return "systemd" if this_guest().systemd else "cgroupfs"
+
+
 def sh(*command, check=True, timeout=120, **options):
     """Runs a program, not a shell, and returns its standard output."""
     words = [str(word) for word in command]
@@ -19,6 +24,20 @@ def sh(*command, check=True, timeout=120, **options):
     if check and done.returncode != 0:
         raise AssertionError(f"{words} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
     return done.stdout
+
+
+def reload_systemd():
+    sh("systemctl", "daemon-reload")
+    # A reload applies cgroup properties after it has answered. The next job waits for that.
+    sh("systemd-run", "--quiet", "--wait", "true")
+
+
+def replace_file(path, document):
+    """As JSON, and in one step, since a daemon may read it at any moment."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(".draft")
+    draft.write_text(json.dumps(document))
+    draft.rename(path)
 
 
 def new_log(name):

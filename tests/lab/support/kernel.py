@@ -11,11 +11,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def allowed_cpus(pid):
-    return parse_allowed_cpus(Path(f"/proc/{pid}/status").read_text())
-
-
-def parse_allowed_cpus(status):
-    return status.partition("Cpus_allowed_list:")[2].split()[0]
+    return Path(f"/proc/{pid}/status").read_text().partition("Cpus_allowed_list:")[2].split()[0]
 
 
 def cpu_ids(cpus):

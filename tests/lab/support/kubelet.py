@@ -1,10 +1,9 @@
 """The real kubelet, alone or registered with an API server."""
 
-import json
 from pathlib import Path
 
 from tests.lab.support.daemon import NODE_ADDRESS, Daemon
-from tests.lab.support.guest import sh, this_guest
+from tests.lab.support.guest import native_driver, replace_file, sh, this_guest
 from tests.lab.support.kernel import CGROUPS, make_cpuset
 from tests.lab.support.pods import MANIFESTS
 
@@ -24,7 +23,7 @@ class Kubelet(Daemon):
             "address": "127.0.0.1",
             "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
             "authorization": {"mode": "AlwaysAllow"},
-            "cgroupDriver": "systemd" if this_guest().systemd else "cgroupfs",
+            "cgroupDriver": native_driver(),
             "cpuManagerPolicy": "none",
             "enableServer": False,
             "evictionHard": {"memory.available": "10Mi"},
@@ -38,10 +37,7 @@ class Kubelet(Daemon):
         }
 
     def write_config(self):
-        CONFIG.parent.mkdir(parents=True, exist_ok=True)
-        CONFIG.write_text(
-            json.dumps({key: value for key, value in self.settings.items() if value is not None})
-        )
+        replace_file(CONFIG, {key: value for key, value in self.settings.items() if value is not None})
         return CONFIG
 
     def launch(self):

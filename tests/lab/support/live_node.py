@@ -1,8 +1,8 @@
 """A `cpuwarden run` whose machine, settings and pods change while it runs."""
 
-import json
 import os
 import signal
+import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,12 @@ from pathlib import Path
 from cpuwarden.core.errors import WardenError
 from cpuwarden.node.client import ask_for_report
 from tests.lab.support.daemon import Daemon
-from tests.lab.support.guest import sh, this_guest
-from tests.lab.support.kernel import CGROUPS, allowed_cpus, cgroup_folder, is_running, set_cpu_online
+from tests.lab.support.guest import native_driver, replace_file, sh, this_guest
+from tests.lab.support.kernel import allowed_cpus, is_running, set_cpu_online
+from tests.lab.support.run import remove_cgroup, root_path
 from tests.lab.support.waiting import wait_for, wait_for_value
 
 SMT_CONTROL = Path("/sys/devices/system/cpu/smt/control")
-PATIENCE_S = 30
 
 WORKLOAD = """\
 first_host_cpus=$(grep Cpus_allowed_list /proc/$2/status | cut -f2)
@@ -40,7 +40,7 @@ class Workload:
 
     def reaches(self, cpus):
         __tracebackhide__ = True
-        wait_for_value(lambda: self.cpus, cpus, PATIENCE_S)
+        wait_for_value(lambda: self.cpus, cpus)
 
 
 class Warden(Daemon):
@@ -60,6 +60,10 @@ class Warden(Daemon):
     def status(self):
         return ask_for_report(self.state_dir).status
 
+    def finish_pass(self):
+        """Returns when the pass that is under way has ended, for it answers only between passes."""
+        self.status()
+
     def is_ready(self):
         with suppress(WardenError):
             return self.status().ready
@@ -70,16 +74,18 @@ class Warden(Daemon):
 
     def wait_for_state(self, pod, state):
         """Returns the container's row."""
-        wait_for_value(lambda: getattr(self.row(pod), "state", None), state, PATIENCE_S)
+        wait_for_value(lambda: getattr(self.row(pod), "state", None), state)
         return self.row(pod)
 
     def wait_for_note(self, text):
         def notes():
             return [note for note in self.status().notes if text in note]
 
-        return wait_for(notes, f"a note with {text!r}", PATIENCE_S)
+        return wait_for(notes, f"a note with {text!r}")
 
     def moves(self):
+        # A pass writes the cpusets first and the log last.
+        self.finish_pass()
         return [line for line in self.log().splitlines() if "moved from CPUs" in line]
 
     def release(self):
@@ -95,7 +101,7 @@ class Run(Warden):
         (folder / "workload.sh").write_text(WORKLOAD)
         usual = {
             "cgroupRoot": "/live",
-            "cgroupDriver": "systemd" if this_guest().systemd else "cgroupfs",
+            "cgroupDriver": native_driver(),
             "reservedSystemCPUs": "0",
         }
         super().__init__(folder, "run", self.manifests, **usual | settings)
@@ -119,11 +125,18 @@ class Run(Warden):
         return self.started(name)
 
     def started(self, name):
-        return wait_for(lambda: self.starts(name), f"the start of {name}", PATIENCE_S)[0]
+        return wait_for(lambda: self.starts(name), f"the start of {name}")[0]
+
+    def settle(self):
+        """Returns when the passes that the pods' starts call for are over."""
+        for manifest in self.manifests.glob("*.json"):
+            self.wait_for_state(manifest.stem, "running")
+        time.sleep(0.5)
+        self.finish_pass()
 
     def remove_pod(self, name):
         (self.manifests / f"{name}.json").unlink()
-        wait_for(lambda: self.row(name) is None, f"the end of {name}", PATIENCE_S)
+        wait_for(lambda: self.row(name) is None, f"the end of {name}")
 
     def starts(self, name):
         records = map(str.split, (self.folder / f"{name}.starts").read_text().splitlines())
@@ -133,12 +146,6 @@ class Run(Warden):
         for manifest in self.manifests.glob("*.json"):
             (workload,) = self.starts(manifest.stem)
             assert is_running(workload.pid)
-
-
-def replace_file(path, document):
-    draft = path.with_name(".draft")
-    draft.write_text(json.dumps(document))
-    draft.rename(path)
 
 
 @contextmanager
@@ -154,7 +161,7 @@ def running(folder, **settings):
         if not run.is_alive():
             run.start()
         run.stop(signal.SIGTERM)
-        _remove_root()
+        remove_cgroup(root_path("live", native_driver()))
 
 
 def plug_everything_in():
@@ -162,13 +169,3 @@ def plug_everything_in():
         SMT_CONTROL.write_text("on")
     for cpu in range(1, this_guest().cpu_count):
         set_cpu_online(cpu, True)
-
-
-def _remove_root():
-    root = "/live.slice" if this_guest().systemd else "/live"
-    if this_guest().systemd:
-        sh("systemctl", "revert", root.lstrip("/"), check=False)
-        sh("systemctl", "stop", root.lstrip("/"), check=False)
-    for folder in (cgroup_folder(root), *CGROUPS.glob(f"*{root}")):
-        with suppress(FileNotFoundError):
-            folder.rmdir()

@@ -22,11 +22,14 @@ class Node:
                 daemon.start()
         return self
 
-    def keep_only(self, pods, shared):
+    def keep_only(self, pods, shared, pinned=()):
         """Undoes what a test did, so that the next finds these pods and this shared pool."""
         self.start()
         remove_pods(*{manifest.stem for manifest in MANIFESTS.glob("*.json")} - set(pods))
         wait_for_value(lambda: self.agent.status()["shared"], shared)
+        # The status has the new pool a moment before the kernel has.
+        wait_for_value(lambda: cpus_of_all_but(*pinned), {shared})
+        self.agent.finish_pass()
 
 
 def cpus_by_container():

@@ -1,10 +1,10 @@
 """Pods for the real kubelet, whose containers record what their first instruction saw."""
 
-import json
 from pathlib import Path
 
 from lab.busybox_image import IMAGE
 from tests.lab.support.containerd import find_container, running_containers
+from tests.lab.support.guest import replace_file
 from tests.lab.support.waiting import wait_for
 
 MANIFESTS = Path("/etc/kubernetes/manifests")
@@ -20,9 +20,11 @@ grep -s Cpus_allowed_list /host/proc/[0-9]*/status >$record.masks
 REPORT = """
 echo $cpus >>$record
 """
-STAY = """
+# It reports last, so that a container which counts as started makes no more processes.
+REPORT_AND_STAY = f"""
 trap exit TERM
 sleep infinity &
+{REPORT}
 wait
 """
 
@@ -38,7 +40,7 @@ def burstable(cpus="100m"):
 def container(name="app", resources=None, *, script="", stay=True, watch_neighbours=False, **fields):
     """`script` runs before the container counts as started. Other keywords are fields of the container."""
     steps = [f"record=/records/$POD.{name}", RECORD_OWN_CPUS]
-    steps += [RECORD_NEIGHBOURS if watch_neighbours else "", script, REPORT, STAY if stay else ""]
+    steps += [RECORD_NEIGHBOURS if watch_neighbours else "", script, REPORT_AND_STAY if stay else REPORT]
     mounts = [{"name": "records", "mountPath": "/records"}]
     if watch_neighbours:
         mounts.append({"name": "proc", "mountPath": "/host/proc", "readOnly": True})
@@ -79,11 +81,8 @@ def pinned_pod(name, cpus, **options):
 
 def add_pods(*pods):
     """Makes them static pods, and does not wait."""
-    MANIFESTS.mkdir(parents=True, exist_ok=True)
     for each in pods:
-        draft = MANIFESTS / ".draft"
-        draft.write_text(json.dumps(each))
-        draft.rename(MANIFESTS / f"{each['metadata']['name']}.json")
+        replace_file(MANIFESTS / f"{each['metadata']['name']}.json", each)
 
 
 def start_pods(*pods):

@@ -12,10 +12,6 @@ from tests.support.static_pods import StaticPods
 from tests.support.warden import Warden
 
 
-def native_driver():
-    return "systemd" if this_guest().systemd else "cgroupfs"
-
-
 def root_path(name, driver):
     return f"/{name}.slice" if driver == "systemd" else f"/{name}"
 
@@ -71,7 +67,7 @@ def written_cpusets(path):
 
 def expect_cpus(pid, cpus):
     __tracebackhide__ = True
-    wait_for_value(lambda: allowed_cpus(pid), cpus, timeout=30)
+    wait_for_value(lambda: allowed_cpus(pid), cpus)
 
 
 def refusal_of(warden, pod):
@@ -82,7 +78,7 @@ def refusal_of(warden, pod):
         lines = warden.output.splitlines()
         return next((line for line in lines if f"event=CPUsRefused pod=default/{pod}" in line), None)
 
-    return wait_for(logged, f"the refusal of {pod}", timeout=30)
+    return wait_for(logged, f"the refusal of {pod}")
 
 
 def complaints(warden):
