@@ -1,10 +1,12 @@
 """Each stated limit, passed by a real process that has 1 GiB of address space and 20 s of CPU time."""
 
+import gzip
 import json
 import re
 import resource
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -34,6 +36,11 @@ def plan_under_caps(*arguments):
     return subprocess.run(command, capture_output=True, text=True, preexec_fn=cap)
 
 
+def assert_refused(result, source, message):
+    assert result.returncode == 2
+    assert re.fullmatch(f"error: {source}: .*{message}.*; .*\n", result.stderr)
+
+
 PAST_A_LIMIT = {
     "yaml-nesting": (lambda: "[" * 10**6, "nested more than 100"),
     "block-nesting": (lambda: "- " * 10**6, "nested more than 100"),
@@ -46,6 +53,12 @@ PAST_A_LIMIT = {
     "containers": (lambda: deployment(1, containers=1001), "more than 1,000 containers"),
     "all-containers": (lambda: deployment(10_000, containers=11), "more than 100,000 containers"),
     "exponent": (lambda: json.dumps(manifest("a", "1e999999999")), "exponent"),
+    "digits": (lambda: json.dumps(manifest("a", "1" * 10**7)), "at most 64 characters"),
+    "amount": (lambda: json.dumps(manifest("a", "8Ei")), "too large"),
+    "annotations": (
+        lambda: json.dumps(manifest("a", metadata={"annotations": {"a": "b" * 10**7}})),
+        "256 KiB",
+    ),
 }
 
 
@@ -53,9 +66,71 @@ PAST_A_LIMIT = {
 def test_a_manifest_past_a_limit_is_refused_in_one_line(tmp_path, limit):
     make_text, message = PAST_A_LIMIT[limit]
     (tmp_path / "file").write_text(make_text())
-    result = plan_under_caps(tmp_path / "file")
-    assert result.returncode == 2
-    assert re.fullmatch(f"error: {tmp_path}/file: .*{message}.*; .*\n", result.stderr)
+    assert_refused(plan_under_caps(tmp_path / "file"), tmp_path / "file", message)
+
+
+def archive(*members, content=b""):
+    """Written by hand, so that a member can claim any size and gzip's parts can repeat."""
+    headers = []
+    for name, size in members:
+        member = tarfile.TarInfo(name)
+        member.size = size
+        headers.append(member.tobuf(tarfile.GNU_FORMAT))
+    return gzip.compress(b"".join(headers)) + content
+
+
+def cadvisor(node, cpu):
+    return json.dumps({"topology": [{"node_id": node, "cores": [{"thread_ids": [cpu]}]}]}).encode()
+
+
+PAST_AN_OPTIONS_LIMIT = {
+    "flags": ("--config", lambda: b"--v=2\n" * 10**6, "more than 256 KiB"),
+    "cpu-list": ("--config", lambda: b"--reserved-cpus=0-999999999", "CPU id 999999999 is too large"),
+    "state-cpu": (
+        "--state",
+        lambda: b'{"policyName":"static","defaultCpuSet":"0-999999999"}',
+        "CPU id 999999999 is too large",
+    ),
+    "machine-text": ("--machine", lambda: b"a\n" * 2**23, "larger than 8 MiB"),
+    "lscpu-cpu": ("--machine", lambda: b"CPU,Core\n999999999,0", "between 0 and 16383"),
+    "lscpu-node": ("--machine", lambda: b"CPU,Core,Node\n0,0,999999999", "node id 999999999 is too large"),
+    "cadvisor-cpu": ("--machine", lambda: cadvisor(0, 10**12), "<= 16383"),
+    "cadvisor-node": ("--machine", lambda: cadvisor(10**12, 0), "<= 1023"),
+    "archive-size": (
+        "--machine",
+        lambda: archive(("a", 2**31), content=gzip.compress(bytes(2**20)) * 2**11),
+        "unpacks to over 128 MiB",
+    ),
+    "archive-entries": ("--machine", lambda: archive(*[("a", 0)] * 1000) * 200, "more than 100000 entries"),
+    "archive-path": ("--machine", lambda: archive(("a" * 5000, 0)), "path .* is too long"),
+    "archive-depth": ("--machine", lambda: archive(("a/" * 70 + "a", 0)), "path .* is too long"),
+    "archive-header": ("--machine", lambda: archive(("a" * 10**7, 0)), "header .* is too long"),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_AN_OPTIONS_LIMIT)
+def test_an_options_file_past_a_limit_is_refused_in_one_line(tmp_path, limit):
+    option, make_data, message = PAST_AN_OPTIONS_LIMIT[limit]
+    (tmp_path / "file").write_bytes(make_data())
+    assert_refused(plan_under_caps(option, tmp_path / "file"), tmp_path / "file", message)
+
+
+def test_a_shape_with_too_many_cpus_is_refused():
+    assert_refused(plan_under_caps("--machine", "cores=999999999"), "machine shape .*", "too many")
+
+
+def test_a_folder_with_too_many_files_is_refused(tmp_path):
+    for number in range(10_001):
+        (tmp_path / f"{number}.yaml").touch()
+    assert_refused(plan_under_caps(tmp_path), tmp_path, "more than 10,000 files")
+
+
+def test_an_oversized_file_in_a_machines_folder_counts_as_absent(tmp_path):
+    cpus = tmp_path / "sys/devices/system/cpu"
+    (cpus / "cpu0").mkdir(parents=True)
+    with open(cpus / "online", "wb") as sparse:
+        sparse.truncate(2**31)
+    assert json.loads(plan_under_caps("--machine", tmp_path).stdout)["usable"] == "0"
 
 
 def test_an_endless_file_is_refused():

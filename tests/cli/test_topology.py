@@ -68,6 +68,17 @@ def test_json_loads_neither_the_terminal_library_nor_asyncio():
     assert not re.search(r"\| +(rich|asyncio|tarfile)$", imports, re.MULTILINE)
 
 
+def test_a_long_list_in_a_legend_breaks_only_after_a_comma():
+    machine, pool = parse_shape("cores=256"), CpuSet.of(cpu for cpu in range(256) if cpu % 3)
+    legend = drawn(machine, Owners(shared=pool)).partition("shared pool")[2].partition("u  not usable")[0]
+    picture = ElementTree.fromstring(render_svg(machine, Owners(shared=pool), "title"))
+    texts = "\n".join(text.text or "" for text in picture.iterfind(".//{*}text"))
+    for lines in (legend.split(), texts.partition("shared pool:")[2].partition("not usable")[0].split()):
+        assert len(lines) > 1
+        assert all(line.endswith(",") for line in lines[:-1])
+        assert "".join(lines) == str(pool)
+
+
 def test_the_map_tells_every_use_apart_without_colour():
     machine = replace(parse_shape("cores=4,threads=2"), isolated=cpus("3"), offline=cpus("8"))
     owners = Owners(cpus("0"), cpus("0,4,6"), {"default/db": cpus("1,5")})

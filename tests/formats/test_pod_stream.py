@@ -185,6 +185,17 @@ def test_a_resize_in_a_watch_is_not_passed_over_in_silence(read):
     assert "default/a was resized" in stream.warnings[0]
 
 
+def test_a_terminating_pod_keeps_its_cpus(read):
+    terminating = manifest("a", 2, metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
+    assert told(read(event("ADDED", manifest("a", 2)), event("MODIFIED", terminating))) == "+a"
+
+
+def test_a_watch_without_its_events_is_told_how_to_record_them(read):
+    pod = manifest("a", 2, metadata={"uid": "u"})
+    with pytest.raises(InputError, match="watch with --output-watch-events"):
+        read(pod, pod)
+
+
 @pytest.mark.parametrize(
     ("document", "warning"),
     [
@@ -197,6 +208,8 @@ def test_a_resize_in_a_watch_is_not_passed_over_in_silence(read):
             "metadata.labels.cpuwarden/smt.app has no effect; move it to metadata.annotations",
         ),
         ({"kind": "KubeletConfiguration"}, "give them with --config"),
+        (manifest("a", initcontainers=[]), "spec.initcontainers has no effect; write initContainers"),
+        (workload("Deployment", Replicas=3), "spec.Replicas has no effect; write replicas"),
     ],
 )
 def test_what_is_in_the_wrong_place_gets_a_warning(read, document, warning):

@@ -58,7 +58,8 @@ def _checkpoint(state: Fields) -> Checkpoint:
     policy, listed = state.text("policyName"), state.child("entries")
     by_container_id = any(isinstance(entry, str) for entry in listed.values.values())
     entries: dict[str, Mapping[str, CpuSet]] = {}
-    for key in listed.values:
+    # Where two pods claim a CPU the first keeps it, which must not depend on how the file was saved.
+    for key in sorted(listed.values):
         containers = Fields({key: listed.values[key]}, listed.path) if by_container_id else listed.child(key)
         entries[key] = {name: _cpus(containers, name) for name in containers.values}
     # With no entries, only the checksum tells the two formats apart.

@@ -18,13 +18,13 @@ from cpuwarden.formats.limits import (
     too_deep,
     too_many_values,
 )
+from cpuwarden.formats.pasted import foreign_line, typography_remedy
 
 STANDARD_INPUT = "-"
 
-SHELL_PROMPT = re.compile(r"(?:\[?[\w.-]{1,64}@[^\n$#%]{1,200}[$#%]|\$|PS [A-Z]:[^\n>]{1,200}>) ")
-
 _BLANKS = re.compile(r"\s*")
 _STARTS_AS_JSON = re.compile(r'\s*\{\s*"')
+_LONGEST_PROMPT = 1000
 
 
 def source_name(path: Path | str) -> str:
@@ -99,7 +99,7 @@ def load_documents(text: str, source: str) -> list[object]:
     # Files that were joined with `cat` each bring their own byte-order mark.
     text = text.replace("\N{BYTE ORDER MARK}", "")
     try:
-        _refuse_pasted_extras(text)
+        _refuse_foreign_start(text)
         documents = _load_json_or_yaml(text) if _STARTS_AS_JSON.match(text) else _load_yaml(text)
         _check_nesting(documents)
     except InputError as error:
@@ -107,10 +107,12 @@ def load_documents(text: str, source: str) -> list[object]:
     return [document for document in documents if document is not None]
 
 
-def _refuse_pasted_extras(text: str) -> None:
-    start = text[:1000].lstrip()
-    if SHELL_PROMPT.match(start) or start.startswith("```"):
-        raise InputError("this starts with a shell prompt or a code fence", remedy="remove that line")
+def _refuse_foreign_start(text: str) -> None:
+    """YAML would read such a line as a value, and complain of a later one or of nothing."""
+    start = text[:_LONGEST_PROMPT]
+    line = start.lstrip().partition("\n")[0]
+    if error := foreign_line(line, start.count("\n", 0, start.find(line)) + 1):
+        raise error
 
 
 def _load_yaml(text: str) -> list[object]:
@@ -128,12 +130,18 @@ def _load_json_or_yaml(text: str) -> list[object]:
         try:
             return _load_yaml(text)
         except InputError:
-            cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-            raise InputError(
-                "the JSON ends too early" if cut_off else f"this is not valid JSON: {error.msg.lower()}",
-                remedy="save the whole document" if cut_off else "correct the syntax there",
-                place=f"line {error.lineno}, column {error.colno}",
-            ) from error
+            raise _json_error(error) from error
+
+
+def _json_error(error: json.JSONDecodeError) -> InputError:
+    place = f"line {error.lineno}, column {error.colno}"
+    if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"):
+        return InputError("the JSON ends too early", remedy="save the whole document", place=place)
+    # The kubelet ends its state file without a newline, so `cat` leaves the next prompt on the same line.
+    rest = error.doc[error.pos : error.pos + _LONGEST_PROMPT].partition("\n")[0]
+    remedy = typography_remedy(rest) or "correct the syntax there"
+    problem = f"this is not valid JSON: {error.msg.lower()}"
+    return foreign_line(rest, error.lineno) or InputError(problem, remedy=remedy, place=place)
 
 
 def _load_json_stream(text: str) -> list[object]:

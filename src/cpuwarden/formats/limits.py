@@ -6,6 +6,8 @@ from cpuwarden.core.errors import InputError
 
 MAX_FILE_BYTES: Final = 64 * 2**20
 MAX_FLAG_FILE_BYTES: Final = 2**18
+MAX_MACHINE_TEXT_BYTES: Final = 8 * 2**20
+"""Saved lscpu or cAdvisor output."""
 MAX_NESTING: Final = 100
 MAX_VALUES: Final = 2_000_000
 """Per file, with every YAML alias counted at its expanded size."""

@@ -116,7 +116,9 @@ class _Sequence:
             namesake, origin = self._by_name[pod.full_name]
             if entry.event is None:
                 problem = f"pod {pod.full_name} is already in {origin}"
-                raise InputError(problem, remedy="rename one", source=entry.origin, place="metadata.name")
+                same_object = namesake.uid == pod.uid != derived_uid(pod.namespace, pod.name)
+                remedy = "give it once, or watch with --output-watch-events" if same_object else "rename one"
+                raise InputError(problem, remedy=remedy, source=entry.origin, place="metadata.name")
             if namesake.uid == pod.uid:
                 # A watch that starts again announces every pod again.
                 return

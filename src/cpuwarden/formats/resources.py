@@ -1,15 +1,11 @@
 """The `resources` of a container or a pod, defaulted and checked as the API server would."""
 
-from collections.abc import Iterator
-
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import Amount, Pod, Resources
 from cpuwarden.formats.fields import Fields, shown
 from cpuwarden.formats.quantity import parse_bytes, parse_millicpu
 
 _MANAGED = ("cpu", "memory")
-_RESOURCES_KEYS = ("requests", "limits", "claims")
-_STRAY_KEYS = frozenset({"resource", "Resources", "requests", "limits"})
 
 
 def read_amount(listed: Fields) -> Amount:
@@ -74,13 +70,3 @@ def _first_above(amount: Amount, bound: Amount, written: Fields) -> str | None:
 def _request_above_limit(requests: Fields, limits: Fields, name: str) -> InputError:
     problem = f"the {name} request is above the limit of {shown(limits.values[name])}"
     return requests.error(name, problem, "lower the request or raise the limit")
-
-
-def misplaced_keys(spec: Fields) -> Iterator[str]:
-    """Slips that leave a container with no resources. Like any unknown field, they are otherwise ignored."""
-    for container in spec.children("initContainers") + spec.children("containers"):
-        resources = container.child("resources")
-        places = [container.place(key) for key in container.values if key in _STRAY_KEYS]
-        places += [resources.place(key) for key in resources.values if key not in _RESOURCES_KEYS]
-        if places:
-            yield f"{places[0]} has no effect; amounts go under resources.requests and resources.limits"

@@ -6,7 +6,6 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from cpuwarden.core.annotations import KEYS
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import Amount, Pod
 from cpuwarden.core.refusal import Reason
@@ -14,7 +13,8 @@ from cpuwarden.formats.documents import load_documents
 from cpuwarden.formats.fields import Fields, as_boolean, as_count, as_integer, shown
 from cpuwarden.formats.limits import MAX_PLANNED_CONTAINERS, MAX_REPLICAS
 from cpuwarden.formats.manifests import SYSTEM_PRIORITY_CLASSES, derived_uid, read_names, read_pod, read_uid
-from cpuwarden.formats.resources import misplaced_keys, read_amount
+from cpuwarden.formats.resources import read_amount
+from cpuwarden.formats.slips import find_slips
 
 _REPLICATED = ("Deployment", "ReplicaSet", "StatefulSet", "ReplicationController")
 _POD_KINDS = ("Pod", *_REPLICATED, "DaemonSet", "Job", "CronJob")
@@ -117,8 +117,7 @@ class Objects:
             problem = f"the pods have more than {MAX_PLANNED_CONTAINERS:,} containers in all"
             raise InputError(problem, remedy="give the pods of one node")
         self.owners.update(owner.text("uid") for owner in metadata.children("ownerReferences"))
-        slips = [*misplaced_keys(spec), *_misplaced_choices(item, template, pod)]
-        self.warnings += [f"{origin}: {warning}" for warning in slips]
+        self.warnings += [f"{origin}: {warning}" for warning in find_slips(item, template, pod)]
         name_prefix = metadata.text("generateName")
         if metadata.text("name"):
             name_prefix = "" if kind == "Pod" else f"{pod.name}-"
@@ -201,16 +200,6 @@ def _template(kind: str, item: Fields) -> tuple[Fields, int]:
     if replicas > MAX_REPLICAS:
         raise spec.error(key, f"{replicas:,} is more than {MAX_REPLICAS:,} pods", "give one node's share")
     return spec.child("template"), replicas
-
-
-def _misplaced_choices(item: Fields, template: Fields, pod: Pod) -> Iterator[str]:
-    """Our annotations among labels, or on a workload instead of its pods."""
-    metadata = template.child("metadata")
-    for holder in (metadata.child("labels"), item.child("metadata").child("annotations")):
-        for key in holder.values:
-            general = key.partition(".")[0]
-            if general in KEYS.values() and key not in pod.annotations:
-                yield f"{holder.place(key)} has no effect; move it to {metadata.place('annotations')}"
 
 
 def _identity(item: Fields) -> Pod:

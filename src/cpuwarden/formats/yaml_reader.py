@@ -10,6 +10,7 @@ import yaml
 
 from cpuwarden.core.errors import InputError
 from cpuwarden.formats.limits import MAX_NESTING, MAX_NUMBER_LENGTH, MAX_VALUES, too_deep, too_many_values
+from cpuwarden.formats.pasted import TYPOGRAPHY, foreign_line, typography_remedy
 
 _Parser = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
@@ -29,10 +30,6 @@ _TYPED_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("int", "float",
 _CHARACTERS_PER_VALUE = 64
 _VALUES_PER_SIGN = {",": 1, "- ": 1, "-\n": 1, ": ": 2, ":\n": 2}
 _NEARBY_CHARACTERS = 80
-
-# Web pages indent with these, and YAML takes them for part of the key.
-_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
-_PLAIN_SPACES = "replace the no-break spaces with plain ones"
 
 _NO_KEY = object()
 _MERGE_KEY = object()
@@ -64,17 +61,24 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
     if "nesting depth" in str(error.problem):
         # The scanner reads ahead of the events, so a newer libyaml can meet its own limit first.
         return too_deep().located(place=f"line {line + 1}")
+    # YAML takes a line of other text for a key, and complains only when no colon follows.
+    if (start := error.context_mark) and (foreign := _foreign_line_at(text, start.index, start.line)):
+        return foreign
     index = mark.index if mark else 0
+    if foreign := _foreign_line_at(text, index, line):
+        return foreign
     nearby = text[max(index - _NEARBY_CHARACTERS, 0) : index + _NEARBY_CHARACTERS]
     if "\t" in nearby:
         remedy = "indent with spaces, not tabs"
     elif "{{" in nearby:
         remedy = "render the template first, with `helm template` for instance"
-    elif _NO_BREAK_SPACE in nearby:
-        remedy = _PLAIN_SPACES
     else:
-        remedy = "check the indentation and the quotes there"
+        remedy = typography_remedy(nearby) or "check the indentation and the quotes there"
     return InputError(f"this is not valid YAML: {error.problem}", remedy=remedy, place=f"line {line + 1}")
+
+
+def _foreign_line_at(text: str, index: int, line: int) -> InputError | None:
+    return foreign_line(text[index : index + 2 * _NEARBY_CHARACTERS].partition("\n")[0], line + 1)
 
 
 def _unprintable_error(text: str) -> InputError:
@@ -103,8 +107,9 @@ def _plain_value(text: str) -> object:
 
 def _key_text(key: object) -> str:
     if isinstance(key, str):
-        if key.startswith(_NO_BREAK_SPACE):
-            raise InputError("this line is not indented as it seems", remedy=_PLAIN_SPACES)
+        # Web pages indent with no-break spaces, and YAML takes those or curly quotes for part of the key.
+        if remedy := TYPOGRAPHY.get(key[:1]):
+            raise InputError("this key does not start as it seems to", remedy=remedy)
         return key
     if isinstance(key, bool):
         return str(key).lower()

@@ -6,7 +6,7 @@ from typing import cast
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.topology import Topology
 from cpuwarden.formats.documents import STANDARD_INPUT, decode_text, source_name, standard_input, unreadable
-from cpuwarden.formats.limits import MAX_FILE_BYTES
+from cpuwarden.formats.limits import MAX_MACHINE_TEXT_BYTES
 from cpuwarden.formats.lscpu import looks_like_lscpu, parse_lscpu
 from cpuwarden.linux.filetree import FileTree
 
@@ -35,8 +35,11 @@ def _read_stream(stream: io.BufferedReader, spec: str) -> Topology | FileTree:
         from cpuwarden.linux.archive import read_archive
 
         return read_archive(stream)
+    data = stream.read(MAX_MACHINE_TEXT_BYTES + 1)
+    if len(data) > MAX_MACHINE_TEXT_BYTES:
+        raise InputError(f"is larger than {MAX_MACHINE_TEXT_BYTES >> 20} MiB", remedy=_KINDS)
     try:
-        text = decode_text(stream.read(MAX_FILE_BYTES + 1), source_name(spec))
+        text = decode_text(data, source_name(spec))
     except InputError as error:
         raise InputError(error.problem, remedy=_KINDS, place=error.place) from error
     return _parse_text(text)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
@@ -17,11 +18,12 @@ from cpuwarden.cli.views.cpu_map_model import (
     even_rows,
     legend,
     use_of_each,
+    wrap_cpus,
 )
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.topology import Topology
 
-__all__ = ["CpuMap", "Owners", "print_map"]
+__all__ = ["CpuList", "CpuMap", "Owners", "print_map"]
 
 _OWNER_COLOURS = ("green", "cyan", "magenta", "bright_blue", "bright_red", "bright_green", "bright_magenta")
 _ROLE_STYLES = {Role.RESERVED: "yellow", Role.ISOLATED: "blue", Role.UNUSABLE: "dim", Role.OFFLINE: "dim"}
@@ -89,6 +91,19 @@ class CpuMap:
 
 
 @dataclass(frozen=True)
+class CpuList:
+    """A table's cell that wraps between ranges."""
+
+    cpus: CpuSet
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(max(map(len, wrap_cpus(self.cpus, 0))), len(str(self.cpus)))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Text("\n".join(wrap_cpus(self.cpus, options.max_width)))
+
+
+@dataclass(frozen=True)
 class _Cells:
     use_of: Mapping[int, Use]
     load: Mapping[int, float]
@@ -133,7 +148,7 @@ def _legend_table(uses: Sequence[Use], cells: _Cells) -> Table:
     for _ in ("mark", "label", "cpus"):
         table.add_column(overflow="fold")
     for use in uses:
-        table.add_row(Text(use.mark, style=_style(use)), Text(use.label), Text(str(use.cpus)))
+        table.add_row(Text(use.mark, style=_style(use)), Text(use.label), CpuList(use.cpus))
     if cells.load:
         table.add_row(Text(cells.bars[0] + cells.bars[-1]), Text("load"), Text("idle to busy"))
     return table

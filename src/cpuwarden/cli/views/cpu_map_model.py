@@ -120,6 +120,16 @@ def even_rows(count: int, most_per_row: int) -> int:
     return -(-count // max(rows, 1)) or 1
 
 
+def wrap_cpus(cpus: CpuSet, width: int, prefix: str = "") -> list[str]:
+    """The list in lines that break only after a comma, since half a number would name another CPU."""
+    lines = [prefix]
+    for piece in str(cpus).replace(",", ", ").split():
+        if lines[-1] and len(lines[-1]) + len(piece) > width:
+            lines.append("")
+        lines[-1] += piece
+    return lines
+
+
 def _letters(position: int) -> str:
     """A to Z, then AA, as a spreadsheet names its columns."""
     before, last = divmod(position, len(string.ascii_uppercase))

@@ -18,6 +18,7 @@ from cpuwarden.cli.views.cpu_map_model import (
     legend,
     summary,
     use_of_each,
+    wrap_cpus,
 )
 from cpuwarden.cli.views.svg_layout import BOX_PADDING, FAINT_INK, INK, Figure, box, grid, label, stack
 from cpuwarden.core.cpuset import CpuSet
@@ -156,7 +157,8 @@ class _Painter:
 
     def _key_entry(self, use: Use) -> Figure:
         swatch = self._cell(use, "", radius=3, isolated=use.role is Role.ISOLATED)
-        lines = textwrap.wrap(f"{use.label}: {use.cpus}", _LEGEND_LINE_LENGTH, break_on_hyphens=False)
+        *lines, last = textwrap.wrap(f"{use.label}:", _LEGEND_LINE_LENGTH, break_on_hyphens=False)
+        lines += wrap_cpus(use.cpus, _LEGEND_LINE_LENGTH, prefix=f"{last} ")
         words = stack([label(line) for line in lines], 0)
         left = self.cell_width + 6
         return Figure(left + words.width, max(_CELL_HEIGHT, words.height + 4), swatch + words.at(left, 4))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from rich.table import Table
 
 from cpuwarden.cli.views.console import make_console
-from cpuwarden.cli.views.cpu_map import print_map
+from cpuwarden.cli.views.cpu_map import CpuList, print_map
 from cpuwarden.cli.views.cpu_map_model import gibibytes, summary
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.topology import Topology
@@ -22,9 +22,9 @@ def print_topology(topology: Topology) -> None:
 
 
 def _node_table(topology: Topology) -> Table:
-    columns = {
+    columns: dict[str, Mapping[int, CpuList | str]] = {
         "node": {node: str(node) for node in topology.numa},
-        "CPUs": {node: str(cpus) or "none" for node, cpus in topology.numa.items()},
+        "CPUs": {node: CpuList(cpus) if cpus else "none" for node, cpus in topology.numa.items()},
         "memory": {node: gibibytes(size) for node, size in topology.numa_memory_bytes.items()},
         "distance: nodes": {node: _by_distance(row) for node, row in topology.distances.items()},
     }

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.documents import SHELL_PROMPT
 from cpuwarden.formats.limits import MAX_FLAG_FILE_BYTES
+from cpuwarden.formats.pasted import SHELL_PROMPT, typography_remedy
 
 _UNIT_LINE = re.compile(r"\[(Unit|Service|Install)\]|(Environment|EnvironmentFile|ExecStart)\s*=")
 _ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(.*)", re.DOTALL)
@@ -54,6 +54,15 @@ def unit_arguments(text: str, read_environment_file: Callable[[str, bool], str])
     if not listed["ExecStart"]:
         return _flags_in(variables)
     return _expand(_words(listed["ExecStart"][-1].replace("%%", "%")), variables)
+
+
+def typography_warnings(text: str, source: str) -> Iterator[str]:
+    """Not errors, since a kubelet may be running with these very lines."""
+    for number, line in enumerate(text[:MAX_FLAG_FILE_BYTES].split("\n"), start=1):
+        prose = line.lstrip().startswith(("#", ";", "Description="))
+        if not prose and (remedy := typography_remedy(line)):
+            yield f"{source}: line {number} is not read as it seems; {remedy}"
+            return
 
 
 def _first_line(text: str) -> str:

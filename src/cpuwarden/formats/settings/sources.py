@@ -78,6 +78,7 @@ class Sources:
             self.add_layer(layer)
 
     def _add_flag_file(self, text: str, source: str) -> None:
+        self.warnings += flag_files.typography_warnings(text, source)
         try:
             argv = flag_files.flag_file_arguments(text)
         except InputError as error:
@@ -89,6 +90,8 @@ class Sources:
         if not texts:
             return
         source = " + ".join(texts)
+        for name, text in texts.items():
+            self.warnings += flag_files.typography_warnings(text, name)
 
         def read_environment_file(name: str, optional: bool) -> str:
             file = self._target(name, None if optional else f"{source}: EnvironmentFile")

@@ -76,7 +76,8 @@ def _no_settings(documents: list[Fields]) -> InputError:
             problem = f"this is {distribution} configuration, from which the kubelet's is generated"
             return InputError(problem, remedy=_DISTRIBUTIONS[distribution])
         kind = document.text("kind")
-        if near := did_you_mean(kind, _KINDS):
+        near = did_you_mean(kind, (*_KINDS, "ConfigMap"))
+        if near and near != kind:
             return document.error("kind", f"{shown(kind)} is not known", f"did you mean {near}?")
         if not kind and not SETTINGS.keys().isdisjoint(document.values):
             remedy = "start the file with `apiVersion: cpuwarden/v1` and `kind: WardenConfiguration`"
