@@ -31,6 +31,7 @@ WORDINGS = [
     ("settings-refused", "single-numa-node policy is incompatible with CPUManager align-by-socket policy"),
     ("settings-refused", "Align by socket is not compatible with hardware where number of sockets are more"),
     ("settings-refused", "invalid configuration: can't use reservedSystemCPUs (--reserved-cpus) with"),
+    ("settings-refused", "None policy: received unsupported options=map[align-by-socket:true]"),
     ("reserved-cgroup", 'failed to enforce Kube Reserved Cgroup Limits on "/kube"'),
     (
         "no-allocatable-cpu",
@@ -120,6 +121,12 @@ def test_beside_a_node_the_log_adds_evidence_to_the_nodes_finding(tmp_path):
 def test_a_compressed_log_is_refused_rather_than_found_clean(packer, remedy):
     result = CliRunner().invoke(cpuwarden, ["doctor", "--log", "-"], input=packer.compress(BUSY.encode()))
     assert result.exit_code == 2 and remedy in result.stderr
+
+
+@pytest.mark.parametrize(("log", "warned"), [("", True), ("-- No entries --\n", True), ("started\n", False)])
+def test_an_empty_log_is_not_taken_for_a_clean_one(log, warned):
+    result = CliRunner().invoke(cpuwarden, ["doctor", "--log", "-"], input=log)
+    assert (result.exit_code, "the log is empty" in result.stderr) == (0, warned)
 
 
 def test_the_colours_of_grep_hide_nothing():

@@ -54,7 +54,10 @@ def doctor(
     only_log = log is not None and machine_spec is None and not config and state_dir is None
     report = Report([]) if only_log else _examine_node(machine_spec, config, state_dir)
     if log is not None:
-        report = with_log_findings(report, explain_log(log))
+        from_log = explain_log(log)
+        if from_log is None:
+            print_warnings(["the log is empty; check the unit's name, and run journalctl as root"])
+        report = with_log_findings(report, from_log or [])
     if output == "json":
         print_json(asdict(report))
     else:

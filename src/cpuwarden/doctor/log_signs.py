@@ -25,7 +25,7 @@ def _any_of(*wordings: str) -> re.Pattern[str]:
 # A line that has none of these is not looked at further.
 KEYWORDS = (
     *("cpu", "cgroup", "topology", "numa nodes", "core id", "smt alignment", "static policy", "checkpoint"),
-    *("ensure state", "system containers", "list pids", "unknown field", "align by socket"),
+    *("ensure state", "system containers", "list pids", "unknown field", "align by socket", "none policy"),
 )
 # The memory manager's state file fails in the same words, and a failure to open is about rights, not CPUs.
 OTHER_SUBJECTS = re.compile(r"memory[ _]?manager|open(at2?)? \S*cpuset\.cpus")
@@ -129,6 +129,7 @@ SIGNS = (
             r"(cpu|topology) manager policy \w+-level options not enabled",
             r"topology manager policy options .{0,400}require feature gates",
             r"static policy options \S+ and \S+ can not be used",
+            r"none policy: received unsupported options",
             r"policy is incompatible with cpumanager",
             r"align by socket is not compatible",
             r"unsupported on machines with more than \d+ numa nodes",

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import BinaryIO, cast
 
 from cpuwarden.core.errors import InputError
@@ -18,6 +19,8 @@ MAX_LINE_LENGTH = 65536
 
 _QUOTED_BEFORE, _QUOTED_AFTER = 320, 160
 _MOST_FIELDS = 50
+# With nothing to show, journalctl prints fewer lines than this, such as `-- No entries --`.
+_JOURNAL_NOTICE_LINES = 4
 _UNKNOWN_FIELD = re.compile(r'unknown field:? "?([A-Za-z-]{1,60})')
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _NOT_TEXT = {
@@ -44,12 +47,13 @@ class _Sighting:
         return replace(self.finding, evidence=evidence)
 
 
-def explain_log(path: str) -> list[Finding]:
+def explain_log(path: str) -> list[Finding] | None:
+    """None for an empty log, which is no sign of a sound node."""
     try:
         if path == STANDARD_INPUT:
-            return explain_lines(_lines(standard_input()))
+            return _explain_stream(standard_input())
         with open(path, "rb") as stream:
-            return explain_lines(_lines(stream))
+            return _explain_stream(stream)
     except OSError as error:
         raise unreadable(source_name(path), error) from error
     except InputError as error:
@@ -79,6 +83,15 @@ def with_log_findings(report: Report, from_log: Sequence[Finding]) -> Report:
             finding = replace(finding, evidence=[*finding.evidence, *logged.evidence])
         findings.append(finding)
     return Report(gravest_first([*findings, *unmatched.values()]), report.skipped)
+
+
+def _explain_stream(stream: BinaryIO) -> list[Finding] | None:
+    lines = _lines(stream)
+    start = list(islice(lines, _JOURNAL_NOTICE_LINES))
+    only_notices = all(line.isspace() or line.startswith("-- ") for line in start)
+    if only_notices and len(start) < _JOURNAL_NOTICE_LINES:
+        return None
+    return explain_lines(chain(start, lines))
 
 
 def _lines(stream: BinaryIO) -> Iterator[str]:

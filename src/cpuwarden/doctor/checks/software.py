@@ -78,8 +78,8 @@ def two_managers(node: Snapshot) -> Iterator[Finding]:
             ),
             [quoted(node.kubelet_config, "cpuManagerPolicy")],
             "To stay with the kubelet, stop the agent and run `cpuwarden release`. To hand over to "
-            "cpuwarden, set cpuManagerPolicy: none in the kubelet, and then:\n"
-            + remove_checkpoint(node.checkpoint_path),
+            "cpuwarden, set cpuManagerPolicy: none in the kubelet, remove any cpuManagerPolicyOptions, "
+            "and then:\n" + remove_checkpoint(node.checkpoint_path),
         )
     node.require(Source.WARDEN)
     if not node.kubelet_pins and node.facts.warden is None:
