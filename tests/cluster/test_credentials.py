@@ -52,6 +52,7 @@ def test_credentials_need_a_valid_node_name(service_account, name):
     ("text", "complaint"),
     [
         ("", "no current-context"),
+        ("current-context:", "no current-context"),
         ("- a list", "Expected `object`"),
         ("current-context: gone", "contexts: there is no entry named 'gone'"),
         (

@@ -63,7 +63,7 @@ class _Entry(msgspec.Struct):
 
 
 class _Kubeconfig(msgspec.Struct, rename="kebab"):
-    current_context: str = ""
+    current_context: str | None = None
     clusters: list[_Entry] | None = None
     contexts: list[_Entry] | None = None
     users: list[_Entry] | None = None
