@@ -103,7 +103,8 @@ def test_r34_it_stands_by_under_a_static_kubelet_and_takes_over_under_none(host)
             host.kernel.writes.clear()
             assert "set cpuManagerPolicy: none" in service.status().notes[0]
             assert (host.kernel.writes, host.runtime.connections) == ([], [])
-            assert (await host.status("-o", "checkpoint")).exit_code == 2
+            refused = await host.status("-o", "checkpoint")
+            assert (refused.exit_code, "standing by" in refused.stderr) == (2, True)
 
             host.set_kubelet_policy("none")
             await eventually(lambda: service.status().ready)
@@ -155,6 +156,7 @@ def test_the_routes_and_the_socket_tell_the_same_story(host):
             )
             assert values["cpuwarden_pinning_requests_total"] == values["cpuwarden_runtime_connected"] == 1
             assert values["cpuwarden_reply_duration_seconds_count"] >= 1
+            assert not [name for name in values if name.endswith("_created")]
 
             host.runtime.shut()
             await eventually(lambda: host.runtime.plugin is None)
@@ -200,7 +202,8 @@ def test_a_dry_run_says_what_it_would_do_and_writes_nothing(host):
     async def scenario():
         await host.runtime.serve()
         pinned = await host.runtime.launch("g", cpu=2)
-        await host.runtime.launch("b", Qos.BEST_EFFORT)
+        shared = await host.runtime.launch("b", Qos.BEST_EFFORT)
+        host.kernel.set_cpus(shared.cgroup, "0,3-7")
         host.kernel.writes.clear()
         found = await dry_run.preview(host.options, host.state_dir, None)
         host.runtime.shut()
@@ -208,6 +211,7 @@ def test_a_dry_run_says_what_it_would_do_and_writes_nothing(host):
             "1-2",
             "0,3-7",
         ]
+        assert found.cpusets[shared.cgroup] is None
         assert found.quotas == [pinned.pod.cgroup, pinned.cgroup]
 
     asyncio.run(scenario())

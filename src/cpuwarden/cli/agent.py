@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,8 @@ from cpuwarden.node.logs import start_logging
 from cpuwarden.node.service import Service
 from cpuwarden.node.state import lock_state_dir
 from cpuwarden.runtimes.kubelet.prepare import prepare as prepare_node
+
+log = logging.getLogger(__name__)
 
 _AUTHORITIES_FILE = "SSL_CERT_FILE"
 
@@ -76,6 +79,11 @@ def agent(
         for line in _preview_lines(found):
             click.echo(printable(line))
         return
+    if cluster is None:
+        log.info(
+            "no API server: requests are estimated from the runtime's values, and there are no Events; "
+            "give --kubeconfig to change that"
+        )
     service = Service(state_dir, listen)
     node_agent = Agent(options, service, cluster)
     with lock_state_dir(state_dir):
@@ -116,8 +124,10 @@ def _preview_lines(found: Preview) -> Iterator[str]:
         for name, shortfall in tenant.shortfalls.items():
             yield f"{tenant.pod.full_name} {name} would be degraded: {shortfall.message}"
     yield f"the shared pool would be {ledger.shared}"
-    for path, cpus in found.cpusets.items():
-        yield f"would set the cpuset of {path} to {cpus}"
+    for path, target in found.cpusets.items():
+        yield (
+            f"would set the cpuset of {path} to {target}" if target else f"would let {path} follow its parent"
+        )
     for path in found.quotas:
         yield f"would lift the CPU quota of {path}"
     if not found.cpusets and not found.quotas:

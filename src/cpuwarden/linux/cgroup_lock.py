@@ -12,7 +12,7 @@ def lock_root_cgroup(folder: str, cgroup: str) -> AbstractContextManager[None]:
     """The lock is on the cgroup's own folder, so it holds across state folders and containers."""
     taken = WardenError(
         f"another cpuwarden already manages the root cgroup {cgroup}",
-        remedy="stop it, or give this one its own cgroupRoot",
+        remedy="stop it first; only `run` can be given a cgroupRoot of its own",
     )
     return locked(os.open(folder, os.O_RDONLY | os.O_DIRECTORY), taken)
 

@@ -24,6 +24,9 @@ from cpuwarden.runtimes.contract import Instance, Phase
 # A reply is due within 2 s, and a pass may have a slice to set for each Guaranteed pod.
 _SYSTEMD_BUDGET_S = 0.4
 
+# Under systemd, crun runs a container in this child of its scope, and puts the quota there too.
+_CRUN_CHILD = "/container"
+
 _NO_PROCESS = (
     "no process has been seen in its cgroup, so its CPUs are held but not used; a sandboxed runtime "
     "such as gVisor or Kata cannot be pinned: annotate the pod with cpuwarden/cpus: shared"
@@ -99,9 +102,8 @@ class CgroupEnforcer:
         pool = effective_cpus(self._cgroups, self._names.qos(Qos.BEST_EFFORT))
         return None if pool and pool <= cgroup.effective else cgroup.effective
 
-    def preview(self, book: Book) -> dict[str, CpuSet]:
-        """The cpusets that a pass would change, and to what."""
-        return {write.path: write.cpus for write in self._fences.preview(self._needs(book))}
+    def preview(self, book: Book) -> dict[str, CpuSet | None]:
+        return self._fences.preview(self._needs(book))
 
     def throttled(self, book: Book) -> list[str]:
         """The cgroups whose quotas a pass would lift."""
@@ -195,7 +197,11 @@ class CgroupEnforcer:
             pod_cgroup = book.sandboxes[uid].cgroup
             if pod_cgroup in self._quotas.lifted or any(it.id in self._inhabited for it in pinned):
                 limits |= _usual_limits(book, uid, pinned)
-        return {path: usual for path, usual in limits.items() if self._manages(path)}
+        return {
+            path: usual
+            for path, usual in limits.items()
+            if self._manages(path) and (not path.endswith(_CRUN_CHILD) or self._cgroups.cpuset.exists(path))
+        }
 
 
 def _usual_limits(book: Book, uid: str, instances: list[Instance]) -> dict[str, Limits]:
@@ -205,4 +211,6 @@ def _usual_limits(book: Book, uid: str, instances: list[Instance]) -> dict[str, 
     for instance in instances:
         if container := sandbox.pod.container(instance.name):
             limits[instance.cgroup] = container_limits(container, settings, lift_quota=False)
+            if instance.cgroup.endswith(".scope"):
+                limits[instance.cgroup + _CRUN_CHILD] = limits[instance.cgroup]
     return limits

@@ -34,8 +34,8 @@ _API_WAIT_S = 3.0
 @dataclass(frozen=True)
 class Preview:
     book: Book
-    cpusets: dict[str, CpuSet]
-    """By cgroup."""
+    cpusets: dict[str, CpuSet | None]
+    """By cgroup; None for one that would follow its parent."""
     quotas: list[str]
     """The cgroups that would lose their CFS quota."""
     notes: list[str]

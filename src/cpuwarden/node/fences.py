@@ -42,9 +42,14 @@ class Fences:
             for path, choice in self._choices.items()
         }
 
-    def preview(self, needs: Needs) -> list[Write]:
+    def preview(self, needs: Needs) -> dict[str, CpuSet | None]:
+        """The cpusets that a pass would change, and to what. None is for one that would inherit."""
         tree = self.observe(needs, thorough=True)
-        return order_writes(tree, needs.usable) if tree else []
+        if tree is None:
+            return {}
+        heirs = {target.cgroup.path for target in tree.walk() if target.method is Method.INHERIT}
+        writes = order_writes(tree, needs.usable)
+        return {write.path: None if write.path in heirs else write.cpus for write in writes}
 
     def observe(self, needs: Needs, *, thorough: bool) -> Target | None:
         # Nothing beneath a fence can leave it, so only the way to pinned containers matters.

@@ -25,7 +25,7 @@ def degraded_containers(book: Book, faults: Sequence[Fault]) -> dict[tuple[str, 
             if not held.isdisjoint(fault.intruding)
         ]
         if uid in ledger.tenants and (shortfall := ledger.tenants[uid].shortfalls.get(name)):
-            causes.insert(0, shortfall.message)
+            causes.insert(0, shortfall.message if held else f"runs on the shared pool: {shortfall.message}")
         if causes:
             degraded[uid, name] = causes[0]
     return degraded

@@ -2,7 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -15,6 +21,7 @@ _REPLY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0,
 
 class Metrics(Collector):
     def __init__(self, counters: Counters, manager: Callable[[], NodeManager | None]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._counters = counters
         self._manager = manager
         self._registry = CollectorRegistry()

@@ -34,7 +34,7 @@ def lock_state_dir(folder: Path) -> Iterator[None]:
     except OSError as error:
         problem = f"cannot use the state folder: {error.strerror}"
         raise InputError(problem, remedy="choose another with --state-dir", source=str(folder)) from error
-    problem = f"another cpuwarden is already running on the state folder {folder}"
+    problem = f"a cpuwarden `agent` or `run` is already running on the state folder {folder}"
     with locked(descriptor, WardenError(problem, remedy="stop it first")):
         yield
 

@@ -34,7 +34,6 @@ async def test_cruns_child_cgroup_follows_its_container_and_conmon_stays_shared(
         assert process_cpus(node, shared) == "0-7"
 
 
-@pytest.mark.xfail(reason="quotas are lifted on the scope only")
 @both_versions
 @synchronous
 async def test_a_container_that_is_pinned_late_loses_the_quota_on_cruns_child_cgroup_too(version):

@@ -236,3 +236,19 @@ async def test_lost_doubled_and_late_events_lose_no_cpu(seed):
             return sorted(cpu for cpus in (pool, *held) for cpu in cpus) == list(range(8))
 
         await until(lambda: settled() and len(builders.cpus(node.pool)) == 8 - len(live))
+
+
+@synchronous
+async def test_a_runtime_that_does_not_answer_is_named_in_the_status_and_once_in_the_log(caplog):
+    def outages(texts):
+        return [text for text in texts if "cannot reach the container runtime" in text]
+
+    async with agent_node(serve=("cri",), settings=builders.settings(reconcile_period_s=0.05)) as node:
+        await until(lambda: node.manager.connected)
+        node.runtime.shut()
+        await until(lambda: outages(node.status().notes))
+        await asyncio.sleep(0.2)
+        await node.runtime.serve("cri")
+        await until(lambda: node.manager.connected)
+        assert not outages(node.status().notes)
+    assert len(outages(caplog.messages)) == 1

@@ -67,7 +67,9 @@ class KubeletRuntime:
         if watcher is None:
             return []
         caveats = []
-        if self.name == "cri":
+        if watcher.outage:
+            caveats.append(watcher.outage)
+        elif self.name == "cri":
             caveats.append(
                 f"NRI is off ({self._nri_trouble}), so a container is pinned just after it starts, cannot "
                 "be refused, and gets no CPUWARDEN_CPUS; enable NRI in the container runtime"

@@ -59,6 +59,16 @@ class Watcher:
             self.survey_soon()
         self.nri_attached = self.nri_joining = False
 
+    @property
+    def outage(self) -> str:
+        """Empty while either protocol answers."""
+        if self.nri_attached or not self.cri_trouble:
+            return ""
+        return (
+            f"cannot reach the container runtime ({self.cri_trouble}), so new containers are not pinned; "
+            "start it, or give its socket with --cri-socket"
+        )
+
     def survey_soon(self) -> None:
         self._wake.set()
 
@@ -117,9 +127,13 @@ class Watcher:
             if not self.nri_attached:
                 if first_time or self.in_step:
                     self._disconnect(f"cannot reach the container runtime: {error}")
+                if first_time:
+                    log.error("%s", self.outage)
                 return
             census = None
         else:
+            if self.cri_trouble:
+                log.info("the container runtime answers over CRI again")
             self.cri_trouble = ""
         if self.nri_joining or adoptions != self._adoptions:
             return
