@@ -7,12 +7,14 @@ import os
 import sys
 from typing import NoReturn
 
-import click
-
 from cpuwarden import __version__
 from cpuwarden.cli.garbage import collector_paused
-from cpuwarden.cli.output import printable
 from cpuwarden.core.errors import WardenError
+
+with collector_paused():
+    import click
+
+    from cpuwarden.cli.output import printable
 
 EXIT_BAD_INPUT = 2
 # 128 + SIGPIPE, as the shell reports for other tools. Click's own choice, 1, would read as a refused pod.

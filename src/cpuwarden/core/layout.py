@@ -47,10 +47,10 @@ class Layout:
         self.sockets = tuple(mask for _, mask in sorted(_numbered(topology.sockets, topology.socket_ids)))
         self.caches = _caches(topology)
         self.l3 = tuple(cache.mask for cache in topology.l3)
-        self.core_sizes = sorted({core.bit_count() for core in self.cores})
-        self.even = len(self.core_sizes) == 1
+        core_sizes = {core.bit_count() for core in self.cores}
+        self.even = len(core_sizes) == 1
         """Whether all cores have the same number of online threads."""
-        self.threads = self.core_sizes[-1]
+        self.threads = max(core_sizes)
         usual = self.online.bit_count() // len(self.sockets)
         odd = {socket for socket in self.sockets if socket.bit_count() != usual} - {*self.nodes.values()}
         self.odd_sockets = odd if self.even else set()

@@ -10,21 +10,18 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cpuwarden.core.errors import InputError
+from cpuwarden.formats import json_reader
 from cpuwarden.formats.limits import (
     MAX_FILE_BYTES,
     MAX_FOLDER_FILES,
     MAX_NESTING,
-    MAX_VALUES,
     too_deep,
-    too_many_values,
 )
-from cpuwarden.formats.pasted import foreign_line, typography_remedy
+from cpuwarden.formats.pasted import LONGEST_PROMPT, foreign_line
 
 STANDARD_INPUT = "-"
 
-_BLANKS = re.compile(r"\s*")
 _STARTS_AS_JSON = re.compile(r'\s*\{\s*"')
-_LONGEST_PROMPT = 1000
 
 
 def source_name(path: Path | str) -> str:
@@ -109,7 +106,7 @@ def load_documents(text: str, source: str) -> list[object]:
 
 def _refuse_foreign_start(text: str) -> None:
     """YAML would read such a line as a value, and complain of a later one or of nothing."""
-    start = text[:_LONGEST_PROMPT]
+    start = text[:LONGEST_PROMPT]
     line = start.lstrip().partition("\n")[0]
     if error := foreign_line(line, start.count("\n", 0, start.find(line)) + 1):
         raise error
@@ -124,46 +121,13 @@ def _load_yaml(text: str) -> list[object]:
 
 def _load_json_or_yaml(text: str) -> list[object]:
     try:
-        return _load_json_stream(text)
+        return json_reader.load_json(text)
     except json.JSONDecodeError as error:
         # YAML's flow style starts like JSON. If that fails too, JSON is what the writer meant.
         try:
             return _load_yaml(text)
         except InputError:
-            raise _json_error(error) from error
-
-
-def _json_error(error: json.JSONDecodeError) -> InputError:
-    place = f"line {error.lineno}, column {error.colno}"
-    if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"):
-        return InputError("the JSON ends too early", remedy="save the whole document", place=place)
-    # The kubelet ends its state file without a newline, so `cat` leaves the next prompt on the same line.
-    rest = error.doc[error.pos : error.pos + _LONGEST_PROMPT].partition("\n")[0]
-    remedy = typography_remedy(rest) or "correct the syntax there"
-    problem = f"this is not valid JSON: {error.msg.lower()}"
-    return foreign_line(rest, error.lineno) or InputError(problem, remedy=remedy, place=place)
-
-
-def _load_json_stream(text: str) -> list[object]:
-    # An upper bound that is known before any memory is spent.
-    if sum(map(text.count, ",[{")) > MAX_VALUES:
-        raise too_many_values()
-    decoder = json.JSONDecoder()
-    documents: list[object] = []
-    position = 0
-    while (blanks := _BLANKS.match(text, position)) and blanks.end() < len(text):
-        try:
-            document, position = decoder.raw_decode(text, blanks.end())
-        except RecursionError:
-            raise too_deep() from None
-        except json.JSONDecodeError:
-            raise
-        except ValueError as error:
-            raise InputError("a number has thousands of digits", remedy="put it in quotes") from error
-        documents.append(document)
-        if len(documents) > MAX_VALUES:
-            raise too_many_values()
-    return documents
+            raise json_reader.syntax_error(error) from error
 
 
 def _check_nesting(documents: list[object]) -> None:

@@ -4,6 +4,8 @@ import re
 
 from cpuwarden.core.errors import InputError
 
+LONGEST_PROMPT = 1000
+
 _PROMPTS = (
     r"\[?[\w.-]{1,64}@[^\n$#%]{1,200}[$#%](?: |$)",  # user@host:~$
     r"[a-z]{0,2}sh-[0-9.]{1,9}[$#](?: |$)",  # sh-5.1#

@@ -22,6 +22,7 @@ _BY_LOWER_CASE = {kind.lower(): kind for kind in (*_POD_KINDS, "List")}
 # Other groups reuse these kinds for other layouts, as Volcano does with Job.
 _BUILT_IN_GROUPS = ("", "apps", "batch", "extensions")
 _SETTINGS_KINDS = frozenset({"KubeletConfiguration", "WardenConfiguration", "KubeletConfig"})
+_FINAL_PHASES = ("Succeeded", "Failed")
 _HIGHEST_USER_PRIORITY = 1_000_000_000
 
 
@@ -85,11 +86,10 @@ class Objects:
         elif kind == "Pod" and event is Event.DELETED:
             self.entries.append(Entry(_identity(item), origin, event))
         elif kind == "Pod" and event is Event.MODIFIED:
-            if item.child("status").text("phase") in ("Succeeded", "Failed"):
+            if item.child("status").text("phase") in _FINAL_PHASES:
                 self.entries.append(Entry(_identity(item), origin, Event.DELETED))
             elif item.child("spec").values.get("containers"):
-                pod = replace(read_pod(item.child("metadata"), item), uid=_identity(item).uid)
-                self.entries.append(Entry(pod, origin, event))
+                self.entries.append(Entry(_as_the_kubelet_knows(item, item), origin, event))
         elif kind in _POD_KINDS and _is_built_in(item) and (kind == "Pod" or event is None):
             self._take_pods(event, kind, item, origin)
         else:
@@ -111,7 +111,7 @@ class Objects:
         metadata = item.child("metadata")
         template, replicas = _template(kind, item)
         spec = template.child("spec")
-        pod = read_pod(metadata, template)
+        pod = _as_the_kubelet_knows(item, template)
         self._containers += len(pod.containers) * max(replicas, 1)
         if self._containers > MAX_PLANNED_CONTAINERS:
             problem = f"the pods have more than {MAX_PLANNED_CONTAINERS:,} containers in all"
@@ -122,7 +122,7 @@ class Objects:
         if metadata.text("name"):
             name_prefix = "" if kind == "Pod" else f"{pod.name}-"
         entry = Entry(
-            pod=replace(pod, uid=_kubelets_uid(metadata)) if _kubelets_uid(metadata) else pod,
+            pod=pod,
             origin=origin,
             event=event,
             replicas=replicas,
@@ -202,6 +202,12 @@ def _template(kind: str, item: Fields) -> tuple[Fields, int]:
     return spec.child("template"), replicas
 
 
+def _as_the_kubelet_knows(item: Fields, template: Fields) -> Pod:
+    metadata = item.child("metadata")
+    pod, uid = read_pod(metadata, template), _kubelets_uid(metadata)
+    return replace(pod, uid=uid) if uid else pod
+
+
 def _identity(item: Fields) -> Pod:
     """All that is needed of a pod that is leaving."""
     metadata = item.child("metadata")
@@ -217,4 +223,4 @@ def _kubelets_uid(metadata: Fields) -> str:
 
 def _has_finished(status: Fields) -> bool:
     """A pod that the kubelet refused is Failed too, but whoever gives it to `plan` wants to know why."""
-    return status.text("phase") in ("Succeeded", "Failed") and status.text("reason") not in list(Reason)
+    return status.text("phase") in _FINAL_PHASES and status.text("reason") not in list(Reason)

@@ -10,7 +10,7 @@ import yaml
 
 from cpuwarden.core.errors import InputError
 from cpuwarden.formats.limits import MAX_NESTING, MAX_NUMBER_LENGTH, MAX_VALUES, too_deep, too_many_values
-from cpuwarden.formats.pasted import TYPOGRAPHY, foreign_line, typography_remedy
+from cpuwarden.formats.pasted import LONGEST_PROMPT, TYPOGRAPHY, foreign_line, typography_remedy
 
 _Parser = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
@@ -78,7 +78,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
 
 
 def _foreign_line_at(text: str, index: int, line: int) -> InputError | None:
-    return foreign_line(text[index : index + 2 * _NEARBY_CHARACTERS].partition("\n")[0], line + 1)
+    return foreign_line(text[index : index + LONGEST_PROMPT].partition("\n")[0], line + 1)
 
 
 def _unprintable_error(text: str) -> InputError:

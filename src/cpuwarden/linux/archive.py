@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import BinaryIO, Final
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.linux.filetree import MAX_FILE_BYTES, file_text
+from cpuwarden.linux.filetree import MAX_TREE_FILE_BYTES, file_text
 
 MAX_UNPACKED_BYTES: Final = 128 * 2**20
 MAX_ENTRIES: Final = 100_000
@@ -156,7 +156,7 @@ def _read_members(archive: tarfile.TarFile) -> tuple[dict[str, str], dict[str, s
             links[path] = member.linkname
         elif member.islnk():
             links[path] = posixpath.relpath(_member_path(member.linkname), posixpath.dirname(path))
-        elif member.isreg() and not member.issparse() and member.size <= MAX_FILE_BYTES:
+        elif member.isreg() and not member.issparse() and member.size <= MAX_TREE_FILE_BYTES:
             content = archive.extractfile(member)
             files[path] = file_text(content.read()) if content else ""
     return files, links

@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 from typing import Final, Protocol
 
-MAX_FILE_BYTES: Final = 8 * 2**20
+MAX_TREE_FILE_BYTES: Final = 8 * 2**20
 
 _READ_SIZE = 65536
 
@@ -80,7 +80,7 @@ def _read_regular_file(path: str) -> bytes:
         data = bytearray()
         while chunk := os.read(descriptor, _READ_SIZE):
             data += chunk
-            if len(data) > MAX_FILE_BYTES:
+            if len(data) > MAX_TREE_FILE_BYTES:
                 raise ValueError("too large")
         return bytes(data)
     finally:
