@@ -6,6 +6,7 @@ import re
 import pytest
 
 from cpuwarden.core.errors import InputError
+from cpuwarden.formats.cadvisor import parse_machine
 from cpuwarden.formats.checkpoint import parse_checkpoint
 from cpuwarden.formats.documents import load_documents
 from cpuwarden.formats.lscpu import parse_lscpu
@@ -53,6 +54,19 @@ def test_a_prompt_is_named_in_a_document_and_skipped_among_flags(load, prompt):
 def test_what_was_copied_with_a_document_is_named(text, cause):
     with pytest.raises(InputError, match=cause):
         load_documents(text, "file")
+
+
+def test_a_stream_of_json_may_follow_roots_bare_prompt():
+    assert load_documents(f"# kubectl get pods\n{JSON}\n{JSON}\n# ", "file") == [{"kind": "Pod"}] * 2
+
+
+def test_a_zero_width_space_at_the_start_makes_no_difference(load):
+    assert load("\u200b--max-pods=7").settings.max_pods == 7
+
+
+def test_curly_quotes_are_named_in_cadvisors_json():
+    with pytest.raises(InputError, match="curly quotes"):
+        parse_machine("{\u201ctopology\u201d: []}")
 
 
 def test_a_value_may_hold_prompts_and_typography():

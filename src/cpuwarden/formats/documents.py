@@ -4,7 +4,6 @@ import codecs
 import io
 import json
 import os
-import re
 import sys
 from pathlib import Path
 from typing import BinaryIO
@@ -20,8 +19,6 @@ from cpuwarden.formats.limits import (
 from cpuwarden.formats.pasted import LONGEST_PROMPT, foreign_line
 
 STANDARD_INPUT = "-"
-
-_STARTS_AS_JSON = re.compile(r'\s*\{\s*"')
 
 
 def source_name(path: Path | str) -> str:
@@ -88,6 +85,7 @@ def decode_text(data: bytes, source: str) -> str:
         ) from error
     if "\0" in text:
         raise InputError("holds NUL bytes, so it is not UTF-8 text", remedy=remedy, source=source)
+    text = text.lstrip("\N{ZERO WIDTH SPACE}")
     return io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
 
 
@@ -97,7 +95,7 @@ def load_documents(text: str, source: str) -> list[object]:
     text = text.replace("\N{BYTE ORDER MARK}", "")
     try:
         _refuse_foreign_start(text)
-        documents = _load_json_or_yaml(text) if _STARTS_AS_JSON.match(text) else _load_yaml(text)
+        documents = _load_json_or_yaml(text) if json_reader.starts_as_json(text) else _load_yaml(text)
         _check_nesting(documents)
     except InputError as error:
         raise error.located(source) from error

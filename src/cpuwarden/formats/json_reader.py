@@ -7,7 +7,13 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.formats.limits import MAX_VALUES, too_deep, too_many_values
 from cpuwarden.formats.pasted import LONGEST_PROMPT, foreign_line, typography_remedy
 
-_BLANKS = re.compile(r"\s*")
+# Root's bare prompt, `# kubectl get ...`, is a comment to YAML, and may stand above JSON as well.
+_BLANKS = re.compile(r"(?:\s++|#.*+)*+")
+_START = re.compile(_BLANKS.pattern + r'\{\s*"')
+
+
+def starts_as_json(text: str) -> bool:
+    return bool(_START.match(text))
 
 
 def load_json(text: str) -> list[object]:
