@@ -381,6 +381,12 @@ def test_the_agent_takes_root_driver_and_reservations_from_the_kubelet(write):
     )
 
 
+def test_the_agent_warns_when_it_is_given_the_kubelets_policy_as_its_own(write):
+    file = write("k", KUBELET + "cpuManagerPolicy: none")
+    (warning,) = load_agent_settings(load_kubelet_settings([file]), [file]).warnings
+    assert warning.startswith(f"{file} sets the agent's own cpuManagerPolicy to none")
+
+
 @pytest.mark.parametrize(("ours", "warned"), [("", True), ("topologyManagerPolicy: none", False)])
 def test_the_agent_warns_of_a_topology_policy_that_only_the_kubelet_has(write, ours, warned):
     kubelet = load_kubelet_settings([write("k", KUBELET + "topologyManagerPolicy: restricted")])

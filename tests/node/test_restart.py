@@ -12,8 +12,8 @@ from cpuwarden.core.pods import Role
 from cpuwarden.core.settings import CpuPolicy, PolicyOption
 from cpuwarden.core.stock_kubelet import checkpoint_objection
 from cpuwarden.formats.checkpoint import parse_checkpoint
+from cpuwarden.formats.handover import kubelet_checkpoint
 from cpuwarden.node import state
-from cpuwarden.node.handover import kubelet_checkpoint
 from tests.support.builders import S8, best_effort, container, cpus, guaranteed, pod, settings, unplugged
 from tests.support.campaign import Killed
 from tests.support.fake_cgroups import fail

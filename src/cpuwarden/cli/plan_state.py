@@ -13,8 +13,8 @@ from cpuwarden.core.settings import CpuPolicy
 from cpuwarden.core.stock_kubelet import checkpoint_objection
 from cpuwarden.formats.checkpoint import parse_checkpoint, render_checkpoint
 from cpuwarden.formats.documents import read_input, source_name
+from cpuwarden.formats.handover import kubelet_checkpoint
 from cpuwarden.linux.atomic_file import write_atomically
-from cpuwarden.node.handover import kubelet_checkpoint
 
 
 def saved_grants(path: str, pools: Pools) -> Mapping[str, Mapping[str, CpuSet]]:

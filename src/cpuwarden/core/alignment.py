@@ -1,6 +1,6 @@
 """The topology policies: on which NUMA nodes a request may be met."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from cpuwarden.core.layout import touching
 from cpuwarden.core.numa import Nodes, NodeSearch, fewest_nodes
@@ -8,11 +8,12 @@ from cpuwarden.core.pools import Pools
 from cpuwarden.core.settings import NumaPolicy, PolicyOption
 
 
-class Demand(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Demand:
     """CPUs to be aligned together: a container's, or under the pod scope a pod's."""
 
     policy: NumaPolicy
-    count: int  # type: ignore[assignment]
+    count: int
     devices: Nodes
     tied: int = 0
     """CPUs that are already held, whose nodes must be among those chosen."""

@@ -3,6 +3,8 @@
 `keep` is what the container already has and must not lose. Nothing here records a choice.
 """
 
+from dataclasses import replace
+
 from cpuwarden.core import shortages
 from cpuwarden.core.alignment import Demand, align
 from cpuwarden.core.holdings import Holdings
@@ -40,7 +42,7 @@ def shrink(holdings: Holdings, container: Container, cpus: int) -> int:
     regions = [align(pools, demand, cpus) or 0]
     subset = take_nearest(pools, wish, cpus, wish.count, regions)
     if subset.bit_count() < wish.count:
-        subset = take_nearest(pools, wish._replace(whole_cores=False), cpus, wish.count, regions)
+        subset = take_nearest(pools, replace(wish, whole_cores=False), cpus, wish.count, regions)
     return subset
 
 

@@ -22,13 +22,14 @@ class Role(StrEnum):
     APP = "app"
 
 
-class Amount(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Amount:
     """CPU and memory. Zero means not given, as it does to the kubelet."""
 
     millicpu: int = 0
     memory_bytes: int = 0
 
-    def __add__(self, other: "Amount") -> "Amount":  # type: ignore[override]
+    def __add__(self, other: "Amount") -> "Amount":
         return Amount(self.millicpu + other.millicpu, self.memory_bytes + other.memory_bytes)
 
     def __sub__(self, other: "Amount") -> "Amount":

@@ -1,6 +1,6 @@
 """What a container asks for, from its pod's QoS class, its annotations and the node's settings."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from cpuwarden.core.annotations import (
     KEYS,
@@ -22,8 +22,9 @@ from cpuwarden.core.settings import CpuPolicy, NumaPolicy, PolicyOption
 _ROLES = {Role.INIT: "init container", Role.SIDECAR: "sidecar", Role.APP: "container"}
 
 
-class Wish(NamedTuple):
-    count: int = 0  # type: ignore[assignment]
+@dataclass(frozen=True, slots=True)
+class Wish:
+    count: int = 0
     """Exclusive CPUs; none for a container in the shared pool."""
     numa: NumaPolicy = NumaPolicy.NONE
     whole_cores: bool = False

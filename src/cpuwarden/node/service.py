@@ -8,12 +8,12 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from cpuwarden.formats.address import Address
+from cpuwarden.formats.handover import kubelet_checkpoint
 from cpuwarden.formats.status import Report, Status
 from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.linux.notify import notify_systemd
 from cpuwarden.node.api import serve_status
 from cpuwarden.node.counters import Counters
-from cpuwarden.node.handover import kubelet_checkpoint
 from cpuwarden.node.loop import Loop
 from cpuwarden.node.pool_source import LiveTopology
 from cpuwarden.node.report import describe

@@ -95,6 +95,11 @@ def load_agent_settings(kubelet: KubeletSettings, paths: Sequence[Path]) -> Load
             warnings.append(
                 f"{ours.origins[name]}: {name} is ignored: the agent takes the kubelet's; set it there"
             )
+    if ours.settings.policy is CpuPolicy.NONE:
+        warnings.append(
+            f"{ours.origins['cpuManagerPolicy']} sets the agent's own cpuManagerPolicy to none, so nothing "
+            "is pinned; if this is the kubelet's file, give it with --kubelet-config, not --config"
+        )
     numa_policy = kubelet.settings.numa_policy
     if numa_policy is not NumaPolicy.NONE and "topologyManagerPolicy" not in ours.origins:
         warnings.append(

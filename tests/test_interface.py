@@ -1,0 +1,48 @@
+"""What has been offered, and so must stay. These lists only grow."""
+
+import re
+
+import click
+import pytest
+
+from cpuwarden.cli.main import cpuwarden
+from cpuwarden.formats.status import ContainerStatus, Status
+from cpuwarden.node.counters import Counters
+from cpuwarden.node.metrics import Metrics
+from tests.support.fake_node import FakeNode
+
+FLAGS = {
+    "run": "--config --exit-when-done --listen --state-dir",
+    "agent": "--config --cri-socket --dry-run --host-root --kubeconfig --kubelet-config --listen --node-name "
+    "--nri-socket --prepare --state-dir",
+    "status": "--cluster --kubeconfig --output -o --state-dir --watch",
+    "release": "--host-root --state-dir",
+    "topology": "--machine --output -o",
+    "plan": "--config --like-kubelet --machine --output -o --state --write-state",
+    "doctor": "--config --log --machine --output -o --state-dir",
+    "capture": "--config --machine --state-dir",
+    "scheduler": "--kubeconfig --listen",
+}
+STATUS_KEYS = "usable reserved shared enforcement runtime ready drift_repairs notes containers"
+CONTAINER_KEYS = "pod container state exclusive cpus effective message pid"
+METRICS = """
+    pinning_requests_total pinning_errors_total shared_pool_size_millicores exclusive_cpu_allocation_count
+    allocation_per_numa aligned_grants_total alignment_failures_total degraded_containers drift_repairs_total
+    kernel_writes_total reply_duration_seconds runtime_connected
+"""
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_flags_stay(name):
+    command = cpuwarden.get_command(click.Context(cpuwarden), name)
+    assert set(FLAGS[name].split()) <= {flag for option in command.params for flag in option.opts}
+
+
+def test_status_keys_stay():
+    assert set(STATUS_KEYS.split()) <= set(Status.__struct_encode_fields__)
+    assert set(CONTAINER_KEYS.split()) <= set(ContainerStatus.__struct_encode_fields__)
+
+
+def test_metrics_stay(tmp_path):
+    scraped = Metrics(Counters(), lambda: FakeNode(tmp_path).manager).render().decode()
+    assert set(METRICS.split()) <= set(re.findall(r"^# TYPE cpuwarden_(\w+)", scraped, re.MULTILINE))
