@@ -17,7 +17,8 @@ from tests.support import leaks
 from tests.support.campaign import Campaign
 
 SEEDS, OPERATIONS_EACH = 400, 250
-WARM_UP, STARTS_AND_STOPS = 400, 10_000
+# The warm-up outlasts a round of the garbage collector, which comes every 700 pods or so.
+WARM_UP, STARTS_AND_STOPS = 1000, 10_000
 
 
 def state_folder():

@@ -10,6 +10,7 @@ from pathlib import Path
 from cpuwarden.formats.address import Address
 from cpuwarden.formats.handover import kubelet_checkpoint
 from cpuwarden.formats.status import Report, Status
+from cpuwarden.linux.allocator import return_large_blocks
 from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.linux.notify import notify_systemd
 from cpuwarden.node.api import serve_status
@@ -40,6 +41,7 @@ class Service:
 
     async def serve(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
         """Until `work` returns, or has ended after SIGTERM or SIGINT. Each such signal cancels it again."""
+        return_large_blocks()
         async with AsyncExitStack() as stack:
             try:
                 await stack.enter_async_context(serve_status(self.state_dir, self._report))
