@@ -17,8 +17,9 @@ from tests.support import leaks
 from tests.support.campaign import Campaign
 
 SEEDS, OPERATIONS_EACH = 400, 250
-# The warm-up outlasts a round of the garbage collector, which comes every 700 pods or so.
-WARM_UP, STARTS_AND_STOPS = 1000, 10_000
+STARTS_AND_STOPS = 10_000
+# Resident memory settles only after a round of the garbage collector, which comes every 700 pods or so.
+AGENT_WARM_UP, RUN_WARM_UP = 400, 1000
 
 
 def state_folder():
@@ -41,14 +42,14 @@ def run_campaigns(seeds=range(SEEDS)):
 
 
 def churn_agent():
-    return report_leaks("agent", *asyncio.run(leaks.churn_under_agent(WARM_UP, STARTS_AND_STOPS)))
+    return report_leaks("agent", *asyncio.run(leaks.churn_under_agent(AGENT_WARM_UP, STARTS_AND_STOPS)))
 
 
 def churn_run():
     try:
         # The helper ends by printing the manager's whole log.
         with state_folder() as folder, contextlib.redirect_stdout(io.StringIO()):
-            before, after = leaks.churn_under_run(Path(folder), WARM_UP, STARTS_AND_STOPS)
+            before, after = leaks.churn_under_run(Path(folder), RUN_WARM_UP, STARTS_AND_STOPS)
     except pytest.skip.Exception as reason:
         print(f"skipped the starts and stops under run: it {reason}")
         return 0
