@@ -7,6 +7,9 @@ from functools import cached_property
 from cpuwarden.core.pods import Qos
 from cpuwarden.core.settings import CgroupDriver
 
+# Under systemd, crun keeps a container's processes and its quota in this child of its scope.
+CRUN_CHILD = "/container"
+
 
 def slice_path(unit: str) -> str:
     """Where systemd puts a slice: `a-b.slice` is `/a.slice/a-b.slice`."""

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Callable
 
-from cpuwarden.core.cgroup_names import CgroupNames, is_within
+from cpuwarden.core.cgroup_names import CRUN_CHILD, CgroupNames, is_within
 from cpuwarden.core.cgroup_tree import Needs, PinnedPod
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.pods import Qos
@@ -23,9 +23,6 @@ from cpuwarden.runtimes.contract import Instance, Phase
 
 # A reply is due within 2 s, and a pass may have a slice to set for each Guaranteed pod.
 _SYSTEMD_BUDGET_S = 0.4
-
-# Under systemd, crun runs a container in this child of its scope, and puts the quota there too.
-_CRUN_CHILD = "/container"
 
 _NO_PROCESS = (
     "no process has been seen in its cgroup, so its CPUs are held but not used; a sandboxed runtime "
@@ -200,7 +197,7 @@ class CgroupEnforcer:
         return {
             path: usual
             for path, usual in limits.items()
-            if self._manages(path) and (not path.endswith(_CRUN_CHILD) or self._cgroups.cpuset.exists(path))
+            if self._manages(path) and (not path.endswith(CRUN_CHILD) or self._cgroups.cpuset.exists(path))
         }
 
 
@@ -212,5 +209,5 @@ def _usual_limits(book: Book, uid: str, instances: list[Instance]) -> dict[str, 
         if container := sandbox.pod.container(instance.name):
             limits[instance.cgroup] = container_limits(container, settings, lift_quota=False)
             if instance.cgroup.endswith(".scope"):
-                limits[instance.cgroup + _CRUN_CHILD] = limits[instance.cgroup]
+                limits[instance.cgroup + CRUN_CHILD] = limits[instance.cgroup]
     return limits

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
+from cpuwarden.core.cgroup_names import CRUN_CHILD
 from cpuwarden.doctor.facts import Quota
 from cpuwarden.doctor.findings import Cause, Finding, Severity
 from cpuwarden.doctor.remedies import ASK_STATUS, CHILD_CGROUP
 from cpuwarden.doctor.snapshot import Snapshot
 
-# crun keeps a container's processes in a child of this name, and updates it itself.
-_CRUNS_OWN_CHILD = ".scope/container"
+# crun updates this child itself.
+_CRUNS_OWN_CHILD = f".scope{CRUN_CHILD}"
 
 
 def child_cgroup_blocks_update(node: Snapshot) -> Iterator[Finding]:
