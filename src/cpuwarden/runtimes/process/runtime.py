@@ -253,8 +253,9 @@ class ProcessRuntime:
                 active.runner.apply_limits()
 
     def _apply_limits(self, *, everywhere: bool) -> None:
-        for active in self._active.values() if everywhere else ():
-            active.runner.apply_limits()
+        if everywhere:
+            for active in self._active.values():
+                active.runner.apply_limits()
         pods = [active.runner.manifest.pod for active in self._active.values()]
         self._cgroups.limit_node(node_limits(self._allocatable), pods)
 
