@@ -18,5 +18,5 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         wishes = wishes_of(item)
         for guest in dict.fromkeys(wishes.guests + wishes.full_guests):
             entry = {"test": item.nodeid, "guest": guest.to_json(), "full": guest not in wishes.guests}
-            listing.append({**entry, "alone": wishes.alone, "needs": wishes.needs})
+            listing.append({**entry, "alone": wishes.alone, "needs": wishes.needs + guest.needs})
     session.config.getoption("lab_listing").write_text(json.dumps(listing))

@@ -8,6 +8,7 @@ from lab.cache import cached
 from lab.host import LabError, install_latest, install_packages, run
 
 RELEASE = "trixie"
+NEXT_RELEASE = "forky"
 PACKAGES = (
     "busybox-static",
     "containerd",
@@ -37,6 +38,7 @@ DPKG_OPTIONS = (
 
 # Trixie's kernel is built without the v1 cpuset and memory controllers.
 KERNEL_RELEASES = {"v1": "bookworm", "v2": "trixie"}
+_CURRENT_KERNEL = "$(apt-cache depends linux-image-amd64 | awk '/Depends:/ {print $2}')"
 
 
 def root_tree() -> Path:
@@ -46,7 +48,8 @@ def root_tree() -> Path:
 def kernel_tree(cgroup: str) -> Path:
     """An unpacked kernel package that has this cgroup version's controllers."""
     release = KERNEL_RELEASES[cgroup]
-    return cached(f"kernel-{release}", release, lambda folder: _unpack_kernel(release, folder)) / "root"
+    folder = cached(f"kernel-{release}", release, lambda new: unpack(release, _CURRENT_KERNEL, new / "root"))
+    return folder / "root"
 
 
 def bootstrap(release: str, target: Path, *options: str) -> None:
@@ -54,8 +57,8 @@ def bootstrap(release: str, target: Path, *options: str) -> None:
     if os.geteuid() != 0:
         raise LabError("building the guest needs root")
     install_packages("mmdebstrap", "debian-archive-keyring")
-    # Debian 12 got these keys in an update.
-    if not Path(f"/usr/share/keyrings/debian-archive-{release}-stable.gpg").exists():
+    # Debian 12 got these keys in an update. They sign the next release too.
+    if not Path(f"/usr/share/keyrings/debian-archive-{RELEASE}-stable.gpg").exists():
         install_latest("debian-archive-keyring")
     query = ["indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
     mirror = run("apt-get", *query).split()[:1]
@@ -67,14 +70,18 @@ def _build_root_tree(folder: Path) -> None:
     bootstrap(RELEASE, folder / "root", "--variant=apt", f"--include={','.join(PACKAGES)}", *options)
 
 
-def _unpack_kernel(release: str, folder: Path) -> None:
-    """Lets mmdebstrap find and verify the current kernel, and keeps only that package."""
-    scratch = folder / "scratch"
+def unpack(release: str, packages: str, target: Path) -> None:
+    """Lets mmdebstrap find and verify packages, and keeps only those. `packages` is expanded by a shell."""
+    scratch = target.with_name("scratch")
     download = (
-        'cd "$1" && export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG" && '
-        "apt-get download $(apt-cache depends linux-image-amd64 | awk '/Depends:/ {print $2}')"
+        'mkdir "$1/wanted" && cd "$1/wanted" && export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG" && '
+        f"apt-get download {packages}"
     )
-    bootstrap(release, scratch, "--variant=extract", "--include=base-files", f"--extract-hook={download}")
-    for package in scratch.glob("linux-*.deb"):
-        run("dpkg-deb", "--extract", package, folder / "root")
+    options = ["--variant=extract", "--include=base-files", f"--extract-hook={download}"]
+    if release == NEXT_RELEASE:
+        # Its index expires after a week, which a mirror's snapshot outlives. Signatures are still checked.
+        options.append('--aptopt=Acquire::Check-Valid-Until "false"')
+    bootstrap(release, scratch, *options)
+    for package in scratch.glob("wanted/*.deb"):
+        run("dpkg-deb", "--extract", package, target)
     shutil.rmtree(scratch)

@@ -16,6 +16,8 @@ class Guest:
     threads: int = 1
     kernel_args: tuple[str, ...] = ()
     memory_mib: int = 4096
+    runtime: Literal["containerd2", "crun"] | None = None
+    """What takes the place of containerd 1.7 or of runc."""
 
     @property
     def cpu_count(self) -> int:
@@ -27,6 +29,10 @@ class Guest:
         return self.init == "systemd"
 
     @property
+    def needs(self) -> tuple[str, ...]:
+        return ("other_runtimes",) if self.runtime else ()
+
+    @property
     def name(self) -> str:
         for name, guest in NAMED.items():
             if guest == self:
@@ -34,6 +40,8 @@ class Guest:
         parts = [self.cgroup, self.init, f"{self.sockets}x{self.cores}x{self.threads}", *self.kernel_args]
         if self.memory_mib != Guest.memory_mib:
             parts.append(f"{self.memory_mib}M")
+        if self.runtime:
+            parts.append(self.runtime)
         return "-".join(parts)
 
     def to_json(self) -> str:
@@ -53,5 +61,7 @@ NAMED = {
     "v2-systemd": Guest("v2", "systemd"),
     "numa": Guest("v2", "systemd", sockets=2, cores=2, threads=2),
     "nosmt": Guest("v2", "shell", cores=1, threads=2, kernel_args=("nosmt",)),
+    "containerd2": Guest("v2", "systemd", runtime="containerd2"),
+    "crun": Guest("v2", "systemd", runtime="crun"),
 }
 STANDARD = ("v1-shell", "v2-shell", "v1-systemd", "v2-systemd")

@@ -27,7 +27,7 @@ from tests.lab.support.pods import (
 from tests.lab.support.waiting import wait_for, wait_for_value
 from tests.lab.support.watching import nothing_moves
 
-pytestmark = pytest.mark.lab("v2-systemd", full=["v1-systemd"], alone=True)
+pytestmark = pytest.mark.lab("v2-systemd", full=["v1-systemd", "containerd2", "crun"], alone=True)
 
 RESIDENTS = ("pinned", "shared")
 PINNED = "1-2"
@@ -54,7 +54,7 @@ def assert_nothing_is_lost(node):
     pinned = started("pinned")
     assert pinned.cpus == node.agent.container_status("pinned")["cpus"] == PINNED
     assert cpus_of_all_but("pinned/app") == {node.agent.status()["shared"]} == {POOL}
-    assert cpu_quota_us(pinned.cgroup("cpu")) is None
+    assert pinned.quota_us is None
     wait_for_value(lambda: cpu_quota_us(pinned.pod_cgroup("cpu")), None)
 
 
@@ -63,7 +63,7 @@ def assert_the_next_pod_is_pinned_from_its_start():
     assert first_cpus("next") == ["3"]
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "upgraded"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
 def test_a_new_agent_takes_over_without_a_write(node, how):
     with nothing_moves():
         status = node.agent.stop(how)
@@ -89,7 +89,7 @@ def test_r03_with_a_cut_off_state_file_a_container_is_adopted_where_it_is(node):
 
 # Not v1-systemd: with or without the agent, systemd 257 there moves a pause process out of its devices
 # cgroup, so a restarted containerd finds the sandbox empty and ends it.
-@pytest.mark.lab("v2-systemd", full=["v1-shell"], alone=True)
+@pytest.mark.lab("v2-systemd", full=["v1-shell", "containerd2", "crun"], alone=True)
 def test_killing_containerd_moves_nothing(node):
     with nothing_moves():
         node.containerd.kill()
@@ -110,7 +110,6 @@ def test_killing_the_kubelet_moves_nothing(node):
     assert_nothing_is_lost(node)
 
 
-@pytest.mark.lab("v2-systemd", full=["v1-systemd"], alone=True)
 @pytest.mark.parametrize("agent_runs", [True, False], ids=["agent-up", "agent-down"])
 def test_r31_a_systemd_reload_moves_nothing(node, agent_runs):
     pinned = started("pinned")
@@ -118,7 +117,7 @@ def test_r31_a_systemd_reload_moves_nothing(node, agent_runs):
         if not agent_runs:
             node.agent.kill()
         reload_systemd()
-    assert cpu_quota_us(pinned.cgroup("cpu")) is None
+    assert pinned.quota_us is None
     assert cpu_quota_us(pinned.pod_cgroup("cpu")) is None
     assert_nothing_is_lost(node.start())
 
@@ -133,7 +132,7 @@ def test_r46_pods_that_start_during_an_outage(node):
     node.agent.start()
     assert (started("pinned").cpus, started("late").cpus) == (PINNED, "3-4")
     assert cpus_of_all_but("pinned/app", "late/app") == {"0,5-7"}
-    assert cpu_quota_us(started("late").cgroup("cpu")) is None
+    assert started("late").quota_us is None
     assert set(running_containers()) == before
     assert any("late" in line and "ran unpinned" in line for line in node.agent.log().splitlines())
 
@@ -167,6 +166,8 @@ def test_r10_a_crashing_container_keeps_its_cpus(node):
     assert started("shared").cpus == "0,7"
 
 
+# Not crun, which keeps no record of updates.
+@pytest.mark.lab("v2-systemd", full=["v1-systemd", "containerd2"], alone=True)
 def test_r47_the_pool_grows_while_pods_start_with_no_update_through_the_runtime(node):
     start_pods(pinned_pod("leaver", 2))
     # runc saves this file whenever the runtime updates the container.

@@ -11,6 +11,7 @@ from tests.lab.support.guest import sh, this_guest
 from tests.lab.support.kernel import (
     allowed_cpus,
     cgroup_folder,
+    cgroup_of,
     cpu_ids,
     cpu_quota_us,
     read_cgroup,
@@ -33,7 +34,9 @@ from tests.lab.support.pods import (
 from tests.lab.support.waiting import wait_for, wait_for_value
 from tests.lab.support.watching import CpusetTraffic
 
-pytestmark = pytest.mark.lab("v1-systemd", "v2-shell", full=["v1-shell", "v2-systemd"], alone=True)
+pytestmark = pytest.mark.lab(
+    "v1-systemd", "v2-shell", full=["v1-shell", "v2-systemd", "containerd2", "crun"], alone=True
+)
 
 USABLE = "0-1,4-7"
 PINNED = "1,4"
@@ -63,7 +66,7 @@ def node(root):
 @pytest.fixture(scope="module")
 def children(node):
     """Processes in child cgroups of a shared container: one follows its parent, and one chose CPU 7."""
-    parent = started("burstable").cgroup()
+    parent = cgroup_of(started("burstable").pid)
     if this_guest().cgroup == "v2":
         # A cgroup that hands controllers down may hold no process itself.
         cgroup_folder(f"{parent}/main").mkdir()
@@ -144,9 +147,9 @@ class TestWhileAContainerIsPinned:
 
     def test_r38_only_the_pinned_container_and_its_pod_lose_their_quota(self):
         app = started("pair")
-        assert cpu_quota_us(app.cgroup("cpu")) is None
+        assert app.quota_us is None
         wait_for_value(lambda: cpu_quota_us(app.pod_cgroup("cpu")), None)
-        assert cpu_quota_us(started("pair", "helper").cgroup("cpu")) == 50_000
+        assert started("pair", "helper").quota_us == 50_000
         assert cpu_quota_us(started("fraction").pod_cgroup("cpu")) == 20_000
 
     def test_r54_it_is_told_its_cpus(self):
@@ -199,6 +202,8 @@ def test_an_init_containers_spare_cpus_go_back(node, tidy):
     wait_for_value(lambda: cpus_of_all_but("staged/sidecar", "staged/app"), {"0,6-7"})
 
 
+# Not crun, which keeps no record of updates.
+@pytest.mark.lab("v1-systemd", "v2-shell", full=["v1-shell", "v2-systemd", "containerd2"], alone=True)
 def test_r32_a_shared_container_keeps_its_device_and_idle_passes_write_nothing(node, tidy):
     gpu = started("best-effort")
     open_device = "[ -e /dev/gpu ] || mknod /dev/gpu c 1 11; (: >/dev/gpu) && echo opened || echo denied"

@@ -13,7 +13,7 @@ from tests.lab.support.pods import first_cpus, pinned_pod, pod, remove_pods, sta
 from tests.lab.support.waiting import wait_for, wait_for_value
 from tests.lab.support.watching import nothing_moves
 
-pytestmark = pytest.mark.lab("v2-shell", full=["v1-systemd"], alone=True)
+pytestmark = pytest.mark.lab("v2-shell", full=["v1-systemd", "containerd2", "crun"], alone=True)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_without_nri_a_container_is_pinned_after_it_starts_and_its_cpus_return(n
     pinned = started("pinned")
     wait_for_value(lambda: pinned.cpus, "1-2")
     wait_for_value(lambda: cpus_of_all_but("pinned/app"), {"0,3-7"})
-    wait_for_value(lambda: cpu_quota_us(pinned.cgroup("cpu")), None)
+    wait_for_value(lambda: pinned.quota_us, None)
     wait_for_value(lambda: cpu_quota_us(pinned.pod_cgroup("cpu")), None)
 
     remove_pods("pinned")

@@ -19,8 +19,18 @@ from tests.lab.support.kernel import cpu_quota_us
 from tests.lab.support.kubelet import Kubelet
 from tests.lab.support.pods import container, first_cpus, guaranteed, pinned_pod, pod, started
 from tests.lab.support.waiting import wait_for, wait_for_value
+from tests.lab.support.watching import nothing_moves
 
-pytestmark = pytest.mark.lab("v2-systemd", alone=True, full=True, needs=["agent_image"], timeout_s=1200)
+pytestmark = pytest.mark.lab(
+    "v2-systemd",
+    "v1-systemd",
+    "containerd2",
+    "crun",
+    alone=True,
+    full=True,
+    needs=["agent_image"],
+    timeout_s=1200,
+)
 
 TAINT = {"key": "cpuwarden/not-ready", "effect": "NoSchedule"}
 NODE = f"/api/v1/nodes/{NODE_NAME}"
@@ -89,7 +99,7 @@ def test_a_pod_waits_behind_the_taint_and_then_starts_pinned(api):
     wait_for(lambda: TAINT not in api.request("GET", NODE)["spec"].get("taints", []), "no taint", 300, 3)
     pinned = started("pinned")
     assert first_cpus("pinned") == ["1-2"]
-    assert cpu_quota_us(pinned.cgroup("cpu")) is None
+    assert pinned.quota_us is None
     wait_for_value(lambda: cpu_quota_us(pinned.pod_cgroup("cpu")), None)
     assert pinned.shell("echo $CPUWARDEN_CPUS; cat $CPUWARDEN_CPUS_FILE").split() == ["1-2", "1-2"]
 
@@ -117,7 +127,7 @@ def test_r49_r54_a_resize_through_the_api_server_restarts_nothing(api):
     for cpus, expected in [(4, "1-4"), (2, "1-2")]:
         resize(api, "pinned", cpus)
         assert (pinned.cpus, pinned.shell("cat $CPUWARDEN_CPUS_FILE")) == (expected, expected)
-        assert cpu_quota_us(pinned.cgroup("cpu")) is None
+        assert pinned.quota_us is None
         wait_for_value(lambda: cpu_quota_us(pinned.pod_cgroup("cpu")), None)
     assert started("pinned") == pinned
 
@@ -132,10 +142,25 @@ def test_a_refusal_fails_the_creation_and_is_an_event(api):
     api.request("DELETE", f"{PODS}/odd?gracePeriodSeconds=0")
 
 
+def test_a_rolling_restart_moves_nothing_and_the_workloads_cpus_file_stays_live(api):
+    pinned, old = started("pinned"), ready_pod(api, "cpuwarden-agent")["metadata"]["name"]
+    with nothing_moves(except_pods=[old, "odd"]):
+        api.kubectl("--namespace=cpuwarden", "rollout", "restart", "daemonset/cpuwarden-agent")
+
+        def successor():
+            ready = ready_pod(api, "cpuwarden-agent")
+            return ready and ready["metadata"]["name"] != old
+
+        wait_for(successor, "the new agent's pod", 400, 3)
+    assert agent.metric("cpuwarden_kernel_writes_total") == 0
+    resize(api, "pinned", 3)
+    assert (pinned.cpus, pinned.shell("cat $CPUWARDEN_CPUS_FILE")) == ("1-3", "1-3")
+
+
 def test_the_release_label_replaces_the_agent_and_undoes_its_work(api):
     pinned = started("pinned")
     label = {"metadata": {"labels": {"cpuwarden/release": "true"}}}
     api.request("PATCH", NODE, label, "application/merge-patch+json")
     wait_for(lambda: ready_pod(api, "cpuwarden-release"), "the release", 400, 3)
-    assert (pinned.cpus, cpu_quota_us(pinned.pod_cgroup("cpu"))) == ("0-7", 200_000)
+    assert (pinned.cpus, cpu_quota_us(pinned.pod_cgroup("cpu"))) == ("0-7", 300_000)
     assert agent.get("/healthz") is None

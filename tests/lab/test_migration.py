@@ -28,7 +28,7 @@ from tests.lab.support.pods import (
 )
 from tests.lab.support.waiting import wait_for, wait_for_value
 
-pytestmark = pytest.mark.lab("v2-systemd", alone=True, full=True, timeout_s=900)
+pytestmark = pytest.mark.lab("v2-systemd", "v1-systemd", "crun", alone=True, full=True, timeout_s=900)
 
 UNITS = ("cpuwarden.service", "cpuwarden-prepare.service")
 STATIC = {"cpuManagerPolicy": "static", "cpuManagerPolicyOptions": {"full-pcpus-only": "true"}}

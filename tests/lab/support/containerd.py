@@ -1,4 +1,4 @@
-"""The real containerd and runc, and the containers that they run."""
+"""The real containerd, with runc or crun, and the containers that they run."""
 
 import fcntl
 import json
@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 
 from lab.busybox_image import PAUSE_IMAGE
-from lab.layout import BUSYBOX_ARCHIVE
+from lab.layout import BUSYBOX_ARCHIVE, NEEDS
 from tests.lab.support.daemon import Daemon
 from tests.lab.support.guest import sh, this_guest
-from tests.lab.support.kernel import allowed_cpus, cgroup_of, is_running
+from tests.lab.support.kernel import allowed_cpus, cgroup_of, cpu_quota_us, is_running
 
 CONFIG = Path("/etc/containerd/config.toml")
 BUNDLES = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
@@ -28,6 +28,7 @@ bin_dir = "/usr/lib/cni"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
+BinaryName = "{oci_runtime}"
 SystemdCgroup = {systemd_cgroup}
 [plugins."io.containerd.nri.v1.nri"]
 disable = {nri_disabled}
@@ -46,10 +47,11 @@ class Containerd(Daemon):
         self.nri = nri
 
     def launch(self):
-        _keep_runc_in_memory()
+        _install_runtime()
         CONFIG.write_text(
             TEMPLATE.format(
                 pause_image=PAUSE_IMAGE,
+                oci_runtime=oci_runtime(),
                 systemd_cgroup=json.dumps(this_guest().systemd),
                 nri_disabled=json.dumps(not self.nri),
             )
@@ -68,9 +70,23 @@ class Containerd(Daemon):
         return self
 
 
+def oci_runtime():
+    return "crun" if this_guest().runtime == "crun" else "runc"
+
+
 @cache
+def _install_runtime():
+    runtime = this_guest().runtime
+    if runtime:
+        tree = NEEDS / "other_runtimes" / runtime
+        sh("cp", "--recursive", "--symbolic-link", "--remove-destination", tree / "usr", "/")
+    assert (" 1.7." in sh("containerd", "--version")) == (runtime != "containerd2")
+    if runtime is None:
+        _keep_runc_in_memory()
+
+
 def _keep_runc_in_memory():
-    """Unless it runs from a sealed file, runc copies itself for each container, to be emulated afresh."""
+    """Unless it runs from a sealed file, runc 1.1 copies itself for each container, which is slow here."""
     with open(os.memfd_create("runc", os.MFD_ALLOW_SEALING), "wb") as copy:
         copy.write(Path("/usr/sbin/runc").read_bytes())
         copy.flush()
@@ -100,13 +116,22 @@ class Container:
         return allowed_cpus(self.pid)
 
     def cgroup(self, controller="cpuset"):
-        return cgroup_of(self.pid, controller)
+        """The one that the runtime made for it. Its processes can be further down, as under crun."""
+        home = Path(cgroup_of(self.pid, controller))
+        return str(next(path for path in (home, *home.parents) if self.id in path.name))
 
     def pod_cgroup(self, controller="cpuset"):
         return str(Path(self.cgroup(controller)).parent)
 
+    @property
+    def quota_us(self):
+        """The tightest from its process up to its own cgroup, or None."""
+        home, top = Path(cgroup_of(self.pid, "cpu")), self.cgroup("cpu")
+        quotas = [cpu_quota_us(str(path)) for path in (home, *home.parents) if path.is_relative_to(top)]
+        return min(filter(None, quotas), default=None)
+
     def shell(self, script):
-        return sh("runc", "--root", RUNC_ROOT, "exec", self.id, "sh", "-c", script).strip()
+        return sh(oci_runtime(), "--root", RUNC_ROOT, "exec", self.id, "sh", "-c", script).strip()
 
 
 def running_containers():
