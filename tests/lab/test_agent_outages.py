@@ -87,9 +87,7 @@ def test_r03_with_a_cut_off_state_file_a_container_is_adopted_where_it_is(node):
     assert node.agent.container_status("high")["cpus"] == started("high").cpus == "5-6"
 
 
-# Not v1-systemd: with or without the agent, systemd 257 there moves a pause process out of its devices
-# cgroup, so a restarted containerd finds the sandbox empty and ends it.
-@pytest.mark.lab("v2-systemd", full=["v1-shell", "containerd2", "crun"], alone=True)
+@pytest.mark.lab("v2-systemd", full=["v1-shell", "v1-systemd", "containerd2", "crun"], alone=True)
 def test_killing_containerd_moves_nothing(node):
     with nothing_moves():
         node.containerd.kill()

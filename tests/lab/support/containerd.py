@@ -11,7 +11,7 @@ from lab.busybox_image import PAUSE_IMAGE
 from lab.layout import BUSYBOX_ARCHIVE, NEEDS
 from tests.lab.support.daemon import Daemon
 from tests.lab.support.guest import sh, this_guest
-from tests.lab.support.kernel import allowed_cpus, cgroup_of, cpu_quota_us, is_running
+from tests.lab.support.kernel import allowed_cpus, cgroup_folder, cgroup_of, cpu_quota_us, is_running
 
 CONFIG = Path("/etc/containerd/config.toml")
 BUNDLES = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
@@ -48,6 +48,8 @@ class Containerd(Daemon):
 
     def launch(self):
         _install_runtime()
+        if this_guest().cgroup == "v1" and this_guest().systemd:
+            _return_strays_to_their_devices_cgroups()
         CONFIG.write_text(
             TEMPLATE.format(
                 pause_image=PAUSE_IMAGE,
@@ -95,6 +97,17 @@ def _keep_runc_in_memory():
         # A file that is open for writing cannot be executed.
         read_only = os.open(f"/proc/self/fd/{copy.fileno()}", os.O_RDONLY)
     Path("/usr/local/bin/runc").symlink_to(f"/proc/{os.getpid()}/fd/{read_only}")
+
+
+def _return_strays_to_their_devices_cgroups():
+    """With or without the agent, systemd 257 can leave a node's first pause process in its pod's
+    devices cgroup. runc looks for it in its own, so a restarted containerd would drop the sandbox.
+    """
+    for container in running_containers():
+        if container.id not in cgroup_of(container.pid, "devices"):
+            home = cgroup_folder(container.cgroup(), "devices")
+            home.mkdir(exist_ok=True)
+            (home / "cgroup.procs").write_text(str(container.pid))
 
 
 @cache
