@@ -28,6 +28,11 @@ def ancestors(path: str) -> list[str]:
     return found
 
 
+def from_the_top(path: str) -> list[str]:
+    """`path` and its ancestors, parents first, but for the top cgroup, which has no cpuset to write."""
+    return [*reversed(ancestors(path)), path][1:]
+
+
 def is_within(path: str, top: str) -> bool:
     return path == top or path.startswith(top.rstrip("/") + "/")
 

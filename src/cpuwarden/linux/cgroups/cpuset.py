@@ -3,17 +3,13 @@
 import errno
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from typing import cast
 
 from cpuwarden.core.cgroups.desired import Cgroup
 from cpuwarden.core.cgroups.names import ancestors, is_within
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
-from cpuwarden.linux.cgroups.fs import Cgroups, Hierarchy
-
-# A cgroup that is removed while one of its files is open gives ENODEV.
-VANISHED = (errno.ENOENT, errno.ENODEV)
+from cpuwarden.linux.cgroups.fs import VANISHED, Cgroups, Hierarchy, unless_vanished
 
 MOST_CGROUPS = 10_000
 """A walk reads no more than this many, since a workload can make any number inside its own."""
@@ -43,21 +39,22 @@ def read_cgroup(cgroups: Cgroups, path: str, parent: Cgroup | None = None) -> Cg
 def effective_cpus(cgroups: Cgroups, path: str) -> CpuSet | None:
     """What a task in `path` may run on, going by its nearest ancestor that has a cpuset."""
     for candidate in (path, *ancestors(path)):
-        try:
+        with unless_vanished():
             return _parse(cgroups.cpuset.read(candidate, cgroups.effective_cpus_file))
-        except OSError as error:
-            if error.errno not in VANISHED:
-                raise
     return None
+
+
+def read_cpus(cgroups: Cgroups, path: str, name: str = "cpuset.cpus") -> CpuSet:
+    """Empty where the cgroup or the file is missing."""
+    with unless_vanished():
+        return _parse(cgroups.cpuset.read(path, name))
+    return NO_CPUS
 
 
 def partitioned_cpus(cgroups: Cgroups, path: str) -> CpuSet:
     """The CPUs set aside for partitions beneath `path`. They leave the effective cpusets above those."""
-    if cgroups.version == 2:
-        # The file came with Linux 6.7.
-        with suppress(FileNotFoundError):
-            return _parse(cgroups.cpuset.read(path, "cpuset.cpus.exclusive.effective"))
-    return NO_CPUS
+    # The file came with Linux 6.7.
+    return read_cpus(cgroups, path, "cpuset.cpus.exclusive.effective") if cgroups.version == 2 else NO_CPUS
 
 
 def read_tree(
@@ -173,9 +170,6 @@ def return_stray_tasks(cgroups: Cgroups, paths: Iterable[str]) -> int:
 
 
 def _tasks(hierarchy: Hierarchy, path: str) -> set[str]:
-    try:
+    with unless_vanished():
         return set(hierarchy.read(path, "tasks").split())
-    except OSError as error:
-        if error.errno in VANISHED:
-            return set()
-        raise
+    return set()

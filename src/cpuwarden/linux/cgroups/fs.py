@@ -3,14 +3,17 @@
 import errno
 import os
 import posixpath
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import WardenError
 from cpuwarden.linux.files import locked
+
+# A cgroup that is removed while one of its files is open gives ENODEV.
+VANISHED = (errno.ENOENT, errno.ENODEV)
 
 _READ_SIZE = 65536
 # The kernel fills most of a page for each read, so a shorter one was the last.
@@ -110,6 +113,23 @@ class Cgroups:
         return "cpuset.effective_cpus" if self.version == 1 else "cpuset.cpus.effective"
 
 
+@contextmanager
+def unless_vanished() -> Iterator[None]:
+    """Cgroups and interrupts come and go under our hands, and one that has gone needs nothing more."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in VANISHED:
+            raise
+
+
+def children_of(hierarchy: Hierarchy, path: str) -> list[str]:
+    """Empty for a cgroup that is gone."""
+    with unless_vanished():
+        return hierarchy.children(path)
+    return []
+
+
 def make_cgroup(cgroups: Cgroups, hierarchy: Hierarchy, path: str, within: CpuSet | None = None) -> None:
     """Make it if it is missing. A v1 cpuset takes no task while it is empty, so it gets its parent's."""
     if not hierarchy.exists(path):
@@ -141,8 +161,8 @@ def processes_in(hierarchy: Hierarchy, path: str) -> set[int]:
     try:
         return set(map(int, hierarchy.read(path, "cgroup.procs").split()))
     except OSError as error:
-        # ENODEV: removed during the read. EOPNOTSUPP: threaded, so its domain lists the processes.
-        if error.errno in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
+        # EOPNOTSUPP: it is threaded, so its domain lists the processes.
+        if error.errno in (*VANISHED, errno.EOPNOTSUPP):
             return set()
         raise
 

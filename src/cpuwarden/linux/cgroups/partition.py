@@ -7,9 +7,9 @@ A cgroup deep in the tree becomes one once it and each of its ancestors list the
 from enum import StrEnum
 from typing import NamedTuple
 
-from cpuwarden.core.cgroups.names import ancestors
-from cpuwarden.core.cpuset import NO_CPUS, CpuSet
-from cpuwarden.linux.cgroups.cpuset import VANISHED, effective_cpus, partitioned_cpus
+from cpuwarden.core.cgroups.names import from_the_top
+from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.linux.cgroups.cpuset import effective_cpus, partitioned_cpus, read_cpus
 from cpuwarden.linux.cgroups.fs import Cgroups
 
 _TYPE, _LIST = "cpuset.cpus.partition", "cpuset.cpus.exclusive"
@@ -41,7 +41,7 @@ def write_type(cgroups: Cgroups, path: str, kind: PartitionType) -> None:
 
 
 def read_exclusive(cgroups: Cgroups, path: str) -> CpuSet:
-    return _read_cpus(cgroups, path, _LIST)
+    return read_cpus(cgroups, path, _LIST)
 
 
 def write_exclusive(cgroups: Cgroups, path: str, cpus: CpuSet) -> None:
@@ -56,7 +56,7 @@ def cpus_with_partitions(cgroups: Cgroups, path: str, kubepods: str) -> CpuSet |
     cpus |= taken
     # The kernel lets a partition keep CPUs that an administrator has taken from a cgroup above it.
     for above in from_the_top(path):
-        cpus = _read_cpus(cgroups, above, "cpuset.cpus") & cpus or cpus
+        cpus = read_cpus(cgroups, above) & cpus or cpus
     return cpus
 
 
@@ -80,17 +80,3 @@ def why_no_partitions(cgroups: Cgroups, kubepods: str) -> str:
         if kind not in (None, PartitionType.MEMBER):
             return f"{path} is a partition itself, and a list written there would shrink it"
     return ""
-
-
-def from_the_top(path: str) -> list[str]:
-    """`path` and its ancestors, but for the top cgroup, which has no cpuset of its own."""
-    return [*reversed(ancestors(path)), path][1:]
-
-
-def _read_cpus(cgroups: Cgroups, path: str, name: str) -> CpuSet:
-    try:
-        return CpuSet.parse(cgroups.cpuset.read(path, name))
-    except OSError as error:
-        if error.errno in VANISHED:
-            return NO_CPUS
-        raise

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from cpuwarden.core.cgroups.names import ancestors
+from cpuwarden.core.cgroups.names import from_the_top
 from cpuwarden.linux.cgroups.fs import Cgroups, Hierarchy, make_cgroup, processes_in
 from cpuwarden.linux.procfs import PROC, ProcessStat, read_stat
 
@@ -85,7 +85,7 @@ class SystemCgroup:
 
     def _create(self) -> None:
         for hierarchy in self._hierarchies:
-            for path in (*reversed(ancestors(self._path)[:-1]), self._path):
+            for path in from_the_top(self._path):
                 if not hierarchy.exists(path) and (hierarchy, path) not in self._made:
                     self._made.append((hierarchy, path))
                 make_cgroup(self._cgroups, hierarchy, path)

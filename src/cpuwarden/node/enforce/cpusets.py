@@ -25,7 +25,6 @@ from cpuwarden.core.notices import ConditionId
 from cpuwarden.core.pods import Qos
 from cpuwarden.formats.state import SavedChoice, SavedTree
 from cpuwarden.linux.cgroups.cpuset import (
-    VANISHED,
     effective_cpus,
     partitioned_cpus,
     read_cgroup,
@@ -33,7 +32,7 @@ from cpuwarden.linux.cgroups.cpuset import (
     walk_tree,
     write_cpus,
 )
-from cpuwarden.linux.cgroups.fs import Cgroups, make_cgroup
+from cpuwarden.linux.cgroups.fs import VANISHED, Cgroups, make_cgroup
 from cpuwarden.linux.cgroups.partition import cpus_with_partitions
 from cpuwarden.node.enforce.controller import Change, Desired, Fault, Pass, Reach, Release, Steps, finish
 from cpuwarden.node.enforce.systemd import SystemdSync

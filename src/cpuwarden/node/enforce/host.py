@@ -17,9 +17,10 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.core.notices import ConditionId
 from cpuwarden.core.settings import Settings
 from cpuwarden.core.topology import Topology
-from cpuwarden.linux.cgroups.cpuset import VANISHED, effective_cpus, partitioned_cpus, read_tree, write_cpus
-from cpuwarden.linux.cgroups.fs import Cgroups, processes_in
+from cpuwarden.linux.cgroups.cpuset import effective_cpus, partitioned_cpus, read_cpus, read_tree, write_cpus
+from cpuwarden.linux.cgroups.fs import VANISHED, Cgroups, children_of, processes_in
 from cpuwarden.linux.cgroups.mounts import cgroup_of
+from cpuwarden.linux.cgroups.partition import PartitionType, read_partition
 from cpuwarden.linux.cgroups.system import SystemCgroup
 from cpuwarden.linux.filetree import FileTree, FolderTree
 from cpuwarden.linux.hotplug import Replugs
@@ -69,24 +70,18 @@ def possible_cpus(root: Path) -> CpuSet:
 
 def whole_machine(cgroups: Cgroups) -> CpuSet:
     """The top cgroup's CPUs, with those that containers' partitions have taken from it for now."""
-    lent = CpuSet.union(partitioned_cpus(cgroups, path) for path in _children(cgroups, "/"))
+    lent = CpuSet.union(partitioned_cpus(cgroups, path) for path in children_of(cgroups.cpuset, "/"))
     return (effective_cpus(cgroups, "/") or NO_CPUS) | (lent - _top_partitions(cgroups))
 
 
 def _top_partitions(cgroups: Cgroups) -> CpuSet:
     cpus = NO_CPUS
-    for path in _children(cgroups, "/") if cgroups.version == 2 else ():
+    for path in children_of(cgroups.cpuset, "/") if cgroups.version == 2 else ():
         with suppress(OSError):
-            if cgroups.cpuset.read(path, "cpuset.cpus.partition") in ("root", "isolated"):
-                cpus |= CpuSet.parse(cgroups.cpuset.read(path, "cpuset.cpus"))
+            found = read_partition(cgroups, path)
+            if found.type != PartitionType.MEMBER and not found.invalid:
+                cpus |= read_cpus(cgroups, path)
     return cpus
-
-
-def _children(cgroups: Cgroups, path: str) -> list[str]:
-    try:
-        return cgroups.cpuset.children(path)
-    except FileNotFoundError:
-        return []
 
 
 def isolated_pool(settings: Settings, topology: Topology) -> CpuSet:
@@ -331,7 +326,7 @@ class HostIsolation(MaskController):
     def _beside_the_pods(self) -> list[str]:
         """The siblings of `kubepods` and of each cgroup above it, parents first."""
         above = ancestors(self._names.kubepods) if self._names else ["/"]
-        beside = (path for parent in above for path in _children(self._cgroups, parent))
+        beside = (path for parent in above for path in children_of(self._cgroups.cpuset, parent))
         homes = [path for path in beside if not self._holds_pods(path)]
         if self._cgroups.version == 2:
             return homes

@@ -10,7 +10,7 @@ from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.notices import ConditionId
 from cpuwarden.core.settings import Settings
 from cpuwarden.core.topology import Topology
-from cpuwarden.linux.cgroups.cpuset import VANISHED
+from cpuwarden.linux.cgroups.fs import VANISHED, unless_vanished
 from cpuwarden.linux.irq import (
     DEFAULT_MASK,
     UNMOVABLE,
@@ -128,11 +128,8 @@ class IrqIsolation(MaskController):
     def _observe(self, irqs: Iterable[int]) -> list[Reading]:
         readings = []
         for path in (DEFAULT_MASK, WORKQUEUE_MASK, *map(irq_mask, irqs)):
-            try:
+            with unless_vanished():
                 readings.append(observe(self._journal, self._mask(path)))
-            except OSError as error:
-                if error.errno not in VANISHED:
-                    raise
         return readings
 
     def _move(

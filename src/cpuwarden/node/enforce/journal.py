@@ -17,7 +17,7 @@ from cpuwarden.core.notices import ConditionId, Mode
 from cpuwarden.core.settings import Settings
 from cpuwarden.core.topology import Topology
 from cpuwarden.formats.state import decode_cpus
-from cpuwarden.linux.cgroups.cpuset import VANISHED
+from cpuwarden.linux.cgroups.fs import VANISHED
 from cpuwarden.linux.files import NewerFormatError, load_versioned, write_atomically
 from cpuwarden.linux.procfs import boot_id
 from cpuwarden.node.enforce.controller import Change, Pass, Release, Steps

@@ -10,17 +10,16 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 
 from cpuwarden.core.assignments import ContainerAssignment
-from cpuwarden.core.cgroups.names import CgroupNames, is_within
+from cpuwarden.core.cgroups.names import CgroupNames, from_the_top, is_within
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.notices import ConditionId, Mode
 from cpuwarden.core.pods import KUBEVIRT_DOMAIN, Qos
 from cpuwarden.formats.state import SavedTree
-from cpuwarden.linux.cgroups.cpuset import VANISHED, read_cgroup
-from cpuwarden.linux.cgroups.fs import Cgroups
+from cpuwarden.linux.cgroups.cpuset import read_cgroup
+from cpuwarden.linux.cgroups.fs import VANISHED, Cgroups, unless_vanished
 from cpuwarden.linux.cgroups.partition import (
     Partition,
     PartitionType,
-    from_the_top,
     read_exclusive,
     read_partition,
     why_no_partitions,
@@ -250,7 +249,7 @@ class Partitions:
         while pending:
             path = pending.pop()
             above = posixpath.dirname(path)
-            try:
+            with unless_vanished():
                 if cpus := read_exclusive(self._cgroups, path):
                     lists[path] = cpus
                 if path == self._kubepods or above in (self._kubepods, *self._classes):
@@ -258,9 +257,6 @@ class Partitions:
                     pending += self._cgroups.cpuset.children(path) if cpus or path in self._lists else ()
                 elif cpus or path in self._found:
                     found[path] = read_partition(self._cgroups, path)
-            except OSError as error:
-                if error.errno not in VANISHED:
-                    raise
             yield
         self._lists, self._found, self._has_looked, self._tidy = lists, found, True, False
         self.isolated &= {leaf for leaf, it in found.items() if it.type == ISOLATED}
@@ -292,27 +288,21 @@ class Partitions:
 
     def _make_member(self, leaf: str) -> Generator[None, None, bool]:
         """False if the partition turns out to be the runtime's."""
-        try:
+        with unless_vanished():
             found = self._found[leaf] = read_partition(self._cgroups, leaf)
             if found.type != MEMBER and not self._is_ours(leaf, found):
                 return False
             if found.type != MEMBER:
                 write_type(self._cgroups, leaf, MEMBER)
                 yield
-        except OSError as error:
-            if error.errno not in VANISHED:
-                raise
         self.isolated.discard(leaf)
         return True
 
     def _unlist(self, path: str, cpus: CpuSet) -> Steps:
         now = read_exclusive(self._cgroups, path)
         if now & cpus:
-            try:
+            with unless_vanished():
                 write_exclusive(self._cgroups, path, now - cpus)
-            except OSError as error:
-                if error.errno not in VANISHED:
-                    raise
         self._note_list(path, now - cpus)
         if now & cpus:
             yield

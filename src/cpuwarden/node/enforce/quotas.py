@@ -12,8 +12,7 @@ from cpuwarden.core.cpuset import NO_CPUS
 from cpuwarden.core.pods import Role
 from cpuwarden.core.settings import Settings
 from cpuwarden.formats.state import SavedQuota
-from cpuwarden.linux.cgroups.cpuset import VANISHED
-from cpuwarden.linux.cgroups.fs import Cgroups, processes_in
+from cpuwarden.linux.cgroups.fs import VANISHED, Cgroups, processes_in
 from cpuwarden.linux.cgroups.limits import container_limits, pod_limits, quota_for, read_quota, write_quota
 from cpuwarden.node.enforce.controller import Change, Desired, Fault, Pass, Release, Steps
 from cpuwarden.node.enforce.systemd import SystemdSync
