@@ -19,6 +19,7 @@ SYSTEM_CGROUP_UNDER_SYSTEMD = "Under systemd, remove systemCgroups: system.slice
 SYSTEM_CGROUP_MISSING = (
     "Without systemd, set cgroupRoot: / beside it and use a current kubelet, which makes the cgroup at start."
 )
+MANAGED_IRQS = "The kernel moves some by itself only: boot with isolcpus=managed_irq,CPUS."
 SAME_DRIVER = (
     "Give the kubelet and the runtime the same driver, systemd on a systemd host: cgroupDriver in the "
     "kubelet, and SystemdCgroup in containerd or cgroup_manager in CRI-O. Drain the node and restart both."

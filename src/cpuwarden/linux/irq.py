@@ -19,6 +19,7 @@ _REQUESTED_WORKQUEUE_MASK = f"{WORKQUEUE_MASK}_requested"
 
 # A write to a per-CPU or kernel-managed interrupt gives one or the other, by the kernel's age.
 UNMOVABLE = (errno.EIO, errno.EPERM)
+UNMOVABLE_CAUSE = "the kernel fixes their CPUs, as it does for per-CPU and managed interrupts"
 
 _LONGEST_MASK = 8192
 

@@ -7,7 +7,7 @@ from cpuwarden.core.cgroups.names import CRUN_CHILD
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.notices import Mode
 from cpuwarden.doctor.facts import VALID_PARTITIONS, Process, Quota, Source
-from cpuwarden.doctor.findings import ASK_STATUS, CHILD_CGROUP, GUARD, Cause, Finding, Severity
+from cpuwarden.doctor.findings import ASK_STATUS, CHILD_CGROUP, GUARD, MANAGED_IRQS, Cause, Finding, Severity
 from cpuwarden.doctor.snapshot import Occupant, Snapshot
 
 # crun updates this child itself.
@@ -164,10 +164,7 @@ def _interrupts_on_exclusive(node: Snapshot) -> Iterator[Finding]:
     if not evidence:
         return
     if node.warden and node.warden.isolate_irqs:
-        severity, remedy = (
-            Severity.INFO,
-            "The kernel moves some by itself only: boot with isolcpus=managed_irq,CPUS.",
-        )
+        severity, remedy = Severity.INFO, MANAGED_IRQS
     else:
         severity = Severity.WARNING
         remedy = (

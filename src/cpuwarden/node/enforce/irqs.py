@@ -14,6 +14,7 @@ from cpuwarden.linux.cgroups.fs import VANISHED, unless_vanished
 from cpuwarden.linux.irq import (
     DEFAULT_MASK,
     UNMOVABLE,
+    UNMOVABLE_CAUSE,
     WORKQUEUE_MASK,
     Interrupts,
     Irqbalance,
@@ -216,7 +217,7 @@ def _target(room: CpuSet, topology: Topology, exclusive: CpuSet, refuge: CpuSet)
 
 def _cause(error: OSError) -> str:
     if error.errno in UNMOVABLE:
-        return "the kernel fixes their CPUs, as it does for per-CPU and managed interrupts"
+        return UNMOVABLE_CAUSE
     if error.errno in _FORBIDDEN:
         return f"{error.strerror}; isolateIRQs needs root, and a writable /proc/irq and /sys"
     return f"{error.strerror}; it will be tried again"
