@@ -236,6 +236,13 @@ def test_the_setting_that_is_advised_is_never_one_that_is_on(scene, node, expect
     assert [str(it["setting"]) for it in scene.others().values()] == expected.split()
 
 
+@pytest.mark.parametrize("make", [guarded, managed_node])
+def test_with_isolcpus_partitions_are_advised_only_by_way_of_isolating_the_host(scene, make):
+    scene.on(make()).run(1, 30, -1, scene.web)
+    scene.node.files["/sys/devices/system/cpu/isolated"] = "7"
+    assert scene.others()["default/web/app"]["setting"] == "isolateHost"
+
+
 def test_partitions_are_not_advised_where_the_kernel_has_none(scene):
     scene.on(guarded()).run(1, 30, -1, scene.web)
     del scene.node.files[f"{scene.node.folder(scene.db)}/cpuset.cpus.exclusive"]

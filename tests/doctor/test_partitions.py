@@ -49,6 +49,16 @@ def test_a_narrow_root_lacks_only_the_cpus_that_no_pod_took(tmp_path):
     assert "hands out CPUs 2-5, which" in first["message"]
 
 
+def test_a_root_that_was_narrowed_past_a_partition_lacks_its_cpus_as_it_does_for_the_agent(tmp_path):
+    node = narrow_root_node(2)
+    partition(node, node.pod("db", "6-7", granted="6-7"), cpus="6-7", left="0-1,8-39")
+    node.cgroup("/pods.slice", "0-1,8-39")
+    root, capture = node.save(tmp_path / "node"), tmp_path / "node.tar.gz"
+    CliRunner().invoke(cpuwarden, ["capture", "--machine", str(root), str(capture)])
+    for machine in (root, capture):
+        assert "hands out CPUs 2-7, which" in doctor("--machine", machine)["findings"][0]["message"]
+
+
 def test_a_partition_outside_the_pods_narrows_their_root(tmp_path):
     node = busy_node()
     node.cgroup("/machine.slice", "7")

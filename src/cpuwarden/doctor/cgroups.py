@@ -28,7 +28,7 @@ from cpuwarden.doctor.facts import (
 from cpuwarden.linux.cgroups.mounts import CgroupMount, effective_cpus, read_mounts
 from cpuwarden.linux.filetree import FileTree
 from cpuwarden.linux.sysfs import read_cpu_list
-from cpuwarden.machine.load import partitioned_cpus
+from cpuwarden.machine.load import cpus_with_partitions
 
 _CGROUP_SETTINGS = ("systemCgroups", "kubeReservedCgroup", "systemReservedCgroup")
 
@@ -54,7 +54,7 @@ def read_cgroups(
     return Cgroups(
         version=cpuset.version,
         kubepods={
-            path: reader.effective(path) | partitioned_cpus(tree, cpuset, path)
+            path: cpus_with_partitions(tree, cpuset, path, [path]) or NO_CPUS
             for path in (names.kubepods for names in trees)
         },
         pods=[pod for names in trees for pod in reader.pods(names)],

@@ -3,10 +3,11 @@
 import io
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from cpuwarden.core.cgroups.names import CgroupNames
+from cpuwarden.core.cgroups.names import CgroupNames, ancestors
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import CgroupDriver, NumaPolicy, PolicyOption, Settings
@@ -84,23 +85,34 @@ class Machine(NamedTuple):
         return self.cgroup_cpus(own or self.tree.read("/proc/self/cpuset") or "/")
 
     def cgroup_cpus(self, cgroup: str) -> CpuSet | None:
-        """The cpuset of a root cgroup or its nearest ancestor, or None if the machine does not say.
-
-        Pods' partitions take their CPUs out of every effective cpuset above them, so those are added.
-        """
-        if self.tree is None:
+        """The cpuset of a root cgroup or its nearest ancestor, or None if the machine does not say."""
+        if self.tree is None or (mount := read_mounts(self.tree).get("cpuset")) is None:
             return None
-        mount = read_mounts(self.tree).get("cpuset")
-        if mount is None or (cpus := effective_cpus(self.tree, mount, cgroup)) is None:
-            return None
-        kubepods = (CgroupNames(driver, cgroup).kubepods for driver in CgroupDriver)
-        return cpus | CpuSet.union(partitioned_cpus(self.tree, mount, path) for path in kubepods)
+        kubepods = [CgroupNames(driver, cgroup).kubepods for driver in CgroupDriver]
+        return cpus_with_partitions(self.tree, mount, cgroup, kubepods)
 
 
-def partitioned_cpus(tree: FileTree, mount: CgroupMount, cgroup: str) -> CpuSet:
-    """The CPUs that a cgroup passes on to partitions beneath it."""
-    folder = mount.folder(cgroup)
-    return (folder and read_cpu_list(tree, f"{folder}/cpuset.cpus.exclusive.effective")) or NO_CPUS
+def cpus_with_partitions(
+    tree: FileTree, mount: CgroupMount, cgroup: str, kubepods: Iterable[str]
+) -> CpuSet | None:
+    """What `cgroup` would have if the partitions beneath `kubepods` had taken nothing from it.
+
+    The agent applies the same rule to live cgroups, in `linux.cgroups.partition`.
+    """
+
+    def listed(path: str, name: str) -> CpuSet:
+        folder = mount.folder(path)
+        return (folder and read_cpu_list(tree, f"{folder}/{name}")) or NO_CPUS
+
+    cpus = effective_cpus(tree, mount, cgroup)
+    taken = CpuSet.union(listed(path, "cpuset.cpus.exclusive.effective") for path in kubepods)
+    if cpus is None or not taken:
+        return cpus
+    cpus |= taken
+    # The kernel lets a partition keep CPUs that an administrator has taken from a cgroup above it.
+    for path in (*reversed(ancestors(cgroup)), cgroup):
+        cpus = listed(path, mount.cpus_file) & cpus or cpus
+    return cpus
 
 
 def load_machine(spec: str | None) -> Machine:

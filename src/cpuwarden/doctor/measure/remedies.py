@@ -70,9 +70,13 @@ class Remedies:
         return Remedy(f"{f'{start.text} Then set' if start else 'Set'} {name}: true in cpuwarden.", name)
 
     def _partition(self, settings: Settings) -> Remedy | None:
+        if not self.may_be_partition or settings.kernel_partitions:
+            return None
+        # A new partition resets host processes' affinity, which is all that keeps them off isolcpus CPUs.
+        if self.node.topology.isolated and not settings.isolate_host:
+            return self._set("isolateHost")
         by_default = self.node.mode is Mode.MANAGE or settings.isolate_host
-        is_on = by_default if settings.kernel_partitions is None else settings.kernel_partitions
-        return self._set("kernelPartitions") if self.may_be_partition and not is_on else None
+        return None if by_default and settings.kernel_partitions is None else self._set("kernelPartitions")
 
     def _managed_interrupts(self) -> Remedy:
         cause = "isolateIRQs is on, and the kernel lets nobody move some interrupts"
