@@ -361,6 +361,19 @@ def test_an_observers_report_cannot(cluster, status, remedy):
     assert remedy in refusal("plan", "--node", "a")
 
 
+def test_given_settings_stand_in_for_configz_where_no_report_can(cluster, tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"kubeletconfig": STATIC | {"reservedSystemCPUs": "0-2"}})
+    )
+    cluster.faults["nodes/proxy"], config = 403, f"--config={tmp_path}/config.json"
+    assert "settings with --config" in refusal("plan", "--node=a", "--machine", F8)
+    assert fates(plan(manifest("new", 2), flags=["--machine", F8, config])) == ["3-4"]
+    report = cluster.report(empty_node(), mode="observe")
+    assert fates(plan(manifest("new", 2), flags=[config])) == ["3-4"]
+    report["mode"] = "guard"
+    assert "leave out --config" in refusal("plan", "--node=a", config)
+
+
 def test_a_server_that_says_to_ask_again_is_asked_again_but_not_for_ever(cluster, monkeypatch):
     cluster.faults["nodecpureports"], pauses = 429, []
     monkeypatch.setattr(time, "sleep", pauses.append)
@@ -453,9 +466,10 @@ def test_context_and_kubeconfig_stand_on_either_side_of_the_command(cluster, tmp
         ("plan --context=prod", "leave out --context"),
         ("status --context=prod", "leave out --context"),
         ("status --node=a --cluster", "leave out --cluster"),
+        ("status --cluster --state-dir=x", "leave out --state-dir"),
         ("status --node=a --watch", "--watch draws this host's"),
         ("status --node=a -o checkpoint", "on the node itself"),
-        ("plan --node=a --config=x --like-kubelet", "leave out --config and --like-kubelet"),
+        ("plan --node=a --group=x --like-kubelet", "leave out --group and --like-kubelet"),
         ("doctor --node=a --machine=cores=4", "leave out --machine"),
     ],
 )

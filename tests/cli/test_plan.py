@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from cpuwarden.cli.main import cpuwarden
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.kubelet.checkpoint import parse_checkpoint, render_checkpoint
+from tests.support.nodes import warden_yaml
 from tests.support.plan_command import F8, N16, S8, event, manifest, run_plan
 
 STATIC = {"cpuManagerPolicy": "static", "reservedSystemCPUs": "0"}
@@ -263,3 +264,22 @@ def test_the_state_is_not_written_to_a_file_named_dash(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_plan(tmp_path, [], "--write-state", "-").exit_code == 2
     assert not (tmp_path / "-").exists()
+
+
+@pytest.mark.parametrize(
+    ("balancing", "latency", "allowed", "expected"),
+    [
+        ("disabled", "0", True, "exclusive on 1-2, no load balancing, wake latency at most 0 us"),
+        ("enabled", "20", True, "exclusive on 1-2, wake latency at most 20 us"),
+        ("off", "20", True, "cpuwarden/load-balancing cannot be 'off'"),
+        ("enabled", "20us", True, "cpuwarden/max-wake-latency-us cannot be '20us'"),
+        ("disabled", "0", False, "set allowLowLatency"),
+    ],
+)
+def test_low_latency_annotations_are_shown_or_refused(tmp_path, balancing, latency, allowed, expected):
+    annotations = {"cpuwarden/load-balancing": balancing, "cpuwarden/max-wake-latency-us": latency}
+    (tmp_path / "warden.yaml").write_text(warden_yaml(allowLowLatency=allowed))
+    pod = manifest("fast", 2, metadata={"annotations": annotations})
+    result = run_plan(tmp_path, [pod], "--config", tmp_path / "warden.yaml", output="text")
+    assert expected in " ".join(result.stdout.split())
+    assert result.exit_code == (0 if "exclusive on" in expected else 1)

@@ -89,7 +89,8 @@ def plan(
     -o json`. A folder stands for the manifests in it, and - for standard input. The exit status is 1 when
     a pod is refused.
 
-    With --node, the pods join those that run there, under that node's settings.
+    With --node, the pods join those that run there, under that node's settings. Where no agent guards or
+    manages it, --config can stand in for the kubelet's /configz.
     """
     if [*files, *configs, machine_spec, state].count(STANDARD_INPUT) > 1:
         raise InputError("standard input can be read only once", remedy="give - for one input at most")
@@ -98,15 +99,15 @@ def plan(
     if node:
         refuse_flags(
             "--node takes the settings and the grants from the node",
-            config=configs,
             group=group,
             like_kubelet=like_kubelet,
             state=state,
         )
-        outcome, remarks = _on_node(files, node, machine_spec, kubeconfig, context)
+        given = _settings(configs, None) if configs else None
+        outcome, remarks = _on_node(files, node, machine_spec, given, kubeconfig, context)
     else:
         require_local(named=machine_spec is not None, context=context, kubeconfig=kubeconfig)
-        loaded = load_settings([Path(config) for config in configs], group=group)
+        loaded = _settings(configs, group)
         outcome, remarks = _on_machine(files, machine_spec, loaded, configs, like_kubelet, state)
     print_warnings([*outcome.warnings, *(f"the prediction is a guess: {it}" for it in remarks.guesses or ())])
     if write_state is not None:
@@ -114,6 +115,14 @@ def plan(
     _show(outcome, remarks, output, title=f"Plan for {node or machine_spec or 'this host'}")
     if outcome.refused:
         sys.exit(EXIT_REFUSED)
+
+
+def _settings(configs: Sequence[str], group: str | None) -> LoadedSettings:
+    loaded = load_settings([Path(config) for config in configs], group=group)
+    if loaded.doubt:
+        print_warnings(map(str, loaded.lookalikes))
+        raise loaded.doubt
+    return loaded
 
 
 def _on_machine(
@@ -124,9 +133,6 @@ def _on_machine(
     like_kubelet: bool,
     state: str | None,
 ) -> tuple[Plan, _Remarks]:
-    if loaded.doubt:
-        print_warnings(map(str, loaded.lookalikes))
-        raise loaded.doubt
     pools = _pools(machine_spec, loaded, configs, like_kubelet)
     checkpoint = None if state is None else _read_state(state, pools)
     saved = checkpoint.grants if checkpoint else {}
@@ -140,7 +146,12 @@ def _on_machine(
 
 
 def _on_node(
-    files: Sequence[str], node: str, machine_spec: str | None, kubeconfig: Path | None, context: str | None
+    files: Sequence[str],
+    node: str,
+    machine_spec: str | None,
+    given: LoadedSettings | None,
+    kubeconfig: Path | None,
+    context: str | None,
 ) -> tuple[Plan, _Remarks]:
     # The API client takes longer to import than a plan takes to make.
     from cpuwarden.cluster.credentials import users_credentials
@@ -150,7 +161,7 @@ def _on_node(
     name, stream = node_name(node), read_pod_stream(files)
     machine = None if machine_spec is None else load_machine(machine_spec)
     with Queries(users_credentials(kubeconfig, context)) as queries:
-        live = read_live_node(queries, name, machine)
+        live = read_live_node(queries, name, machine, given)
     print_warnings([*stream.warnings, *live.remarks.warnings])
     changes = list(_replacing(stream.changes, live.assignments))
     outcome = make_plan(live.assignments.pools, changes, {}, beside_kubelet=live.assignments)

@@ -48,10 +48,10 @@ def status(
 
     With --cluster or --node, show what the agents last reported. Through kubectl, --cluster is the default.
     """
-    folder_named = (
+    state_dir_given = (
         click.get_current_context().get_parameter_source("state_dir") is not ParameterSource.DEFAULT
     )
-    cluster = cluster or (called_as() == PLUGIN and not node and not folder_named)
+    cluster = cluster or (called_as() == PLUGIN and not node and not state_dir_given)
     if watch and (cluster or node or output != "text"):
         raise click.UsageError(
             "--watch draws this host's map as text, from its own agent; run `cpuwarden status --watch` "
@@ -66,11 +66,12 @@ def status(
     if node:
         from cpuwarden.cli.cluster_status import show_node
 
-        refuse_flags("--node reads one node's report", cluster=cluster, state_dir=folder_named)
+        refuse_flags("--node reads one node's report", cluster=cluster, state_dir=state_dir_given)
         show_node(kubeconfig, context, node, output)
     elif cluster:
         from cpuwarden.cli.cluster_status import show_cluster
 
+        refuse_flags("--cluster reads the nodes' reports", state_dir=state_dir_given)
         show_cluster(kubeconfig, context, output == "json")
     elif output == "json":
         click.echo(msgspec.json.format(encode(ask_for_report(state_dir).status)))

@@ -45,8 +45,10 @@ class LiveNode:
     remarks: Remarks
 
 
-def read_live_node(queries: Queries, name: str, machine: Machine | None) -> LiveNode:
-    """`machine` serves where no agent reports."""
+def read_live_node(
+    queries: Queries, name: str, machine: Machine | None, given: LoadedSettings | None
+) -> LiveNode:
+    """`machine` serves where no agent reports, and the `given` settings stand in for /configz."""
     remarks = Remarks()
     denials: list[QueryError] = []
 
@@ -64,7 +66,7 @@ def read_live_node(queries: Queries, name: str, machine: Machine | None) -> Live
     reported = ask(lambda: _report(queries, name, machine, remarks))
     if denials or status is None or pods is None:
         raise WardenError(". Also, ".join(map(str, denials)))
-    kubelet = _kubelet(queries, name, reported, remarks)
+    kubelet = _kubelet(queries, name, reported, given, remarks)
     try:
         pools = _with_allocatable(_pools(reported, machine, kubelet, status), status)
     except InputError as error:
@@ -108,14 +110,18 @@ def _report(queries: Queries, name: str, machine: Machine | None, remarks: Remar
 
 
 def _kubelet(
-    queries: Queries, name: str, reported: ReportedNode | None, remarks: Remarks
+    queries: Queries, name: str, reported: ReportedNode | None, given: LoadedSettings | None, remarks: Remarks
 ) -> LoadedSettings | None:
     """The right to read /configz lets its holder run commands in pods, so do without it where possible."""
+    report_has_settings = reported is not None and reported.mode is not Mode.OBSERVE
+    if given and report_has_settings:
+        raise WardenError(f"the agent of node {name} reports its settings", remedy="leave out --config")
     try:
-        loaded = settings_from_fields(queries.kubelet_settings(name), f"the /configz of node {name}")
+        loaded = given or settings_from_fields(queries.kubelet_settings(name), f"the /configz of node {name}")
     except QueryError as error:
-        if reported is None or reported.mode is Mode.OBSERVE:
-            raise
+        if not report_has_settings:
+            remedy = f"{error.remedy}. Or give the kubelet's settings with --config"
+            raise WardenError(error.problem, remedy=remedy) from error
         remarks.warnings.append(f"the settings are those in the agent's report: {error}")
         return None
     remarks.warnings += loaded.warnings

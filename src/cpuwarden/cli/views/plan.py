@@ -10,6 +10,8 @@ from cpuwarden.cli.output import printable
 from cpuwarden.cli.views.map import Owners, counted, make_console, print_map, summary
 from cpuwarden.core.plan import Plan, Step, pod_label
 from cpuwarden.core.pods import Pod, Role
+from cpuwarden.core.pools import Pools
+from cpuwarden.core.request import CpuRequest, cpu_requests
 
 _INDENT = "    "
 _NARROWEST_TEXT = 40
@@ -23,7 +25,7 @@ def print_plan(plan: Plan, caveats: Mapping[str, str]) -> None:
     # Replicas that fare alike are told once.
     for _, alike in groupby(plan.steps, key=_fate):
         steps = list(alike)
-        lines = list(_lines(steps, console.width))
+        lines = list(_lines(steps, pools, console.width))
         if caveat := steps[0].pod and caveats.get(steps[0].pod.uid):
             lines.append(_wrapped(_INDENT, caveat, console.width, "yellow"))
         console.print(Text("\n").join(lines), soft_wrap=True)
@@ -70,7 +72,7 @@ def _fate(step: Step) -> object:
     return id(step.pod.containers), step.refusal, step.unpinned
 
 
-def _lines(alike: list[Step], width: int) -> Iterator[Text]:
+def _lines(alike: list[Step], pools: Pools, width: int) -> Iterator[Text]:
     step = alike[0]
     name = printable(step.name) + (f" and {len(alike) - 1} more like it" if len(alike) > 1 else "")
     if step.pod is None:
@@ -82,25 +84,31 @@ def _lines(alike: list[Step], width: int) -> Iterator[Text]:
         yield Text.assemble(f"+ {name} ({step.pod.qos}): ", ("admitted", "green"))
         if step.preempted:
             yield _wrapped(_INDENT, f"preempts {', '.join(step.preempted)}", width, "yellow")
-        yield from _container_lines(step, step.pod, width)
+        yield from _container_lines(step, step.pod, pools, width)
 
 
-def _container_lines(step: Step, pod: Pod, width: int) -> Iterator[Text]:
+def _container_lines(step: Step, pod: Pod, pools: Pools, width: int) -> Iterator[Text]:
     labels = {
         each.name: each.name + ("" if each.role is Role.APP else f" ({each.role})") for each in pod.containers
     }
     column = max(map(len, labels.values()))
-    reason_above = None
+    requests, reason_above = cpu_requests(pools, pod), None
     for name, label in labels.items():
         margin = f"{_INDENT}{label:<{column}}  "
         cpus, reason = step.granted.get(name), step.unpinned.get(name)
         if reason is None:
-            yield Text.assemble(margin, (f"exclusive on {cpus}", "bold"))
+            yield Text.assemble(margin, (f"exclusive on {cpus}", "bold"), _low_latency(requests[name]))
         elif cpus:
             yield _wrapped(margin, f"only on {cpus}: {reason}", width, "yellow")
         else:
             yield _wrapped(margin, f"shared: {'as above' if reason == reason_above else reason}", width)
         reason_above = reason
+
+
+def _low_latency(request: CpuRequest) -> str:
+    balancing = "" if request.load_balanced else ", no load balancing"
+    limit_us = request.wake_latency_us
+    return balancing + ("" if limit_us is None else f", wake latency at most {limit_us} us")
 
 
 def _wrapped(margin: str, message: str, width: int, style: str = "") -> Text:
