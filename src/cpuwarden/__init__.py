@@ -3,5 +3,5 @@
 The interface is the command line and its JSON. Every module below this one is private.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__"]
