@@ -13,7 +13,8 @@ from click.testing import CliRunner
 from rich.console import Console
 
 from cpuwarden.cli.main import cpuwarden
-from cpuwarden.cli.views.map import Owners, print_map
+from cpuwarden.cli.views.layout import Owners
+from cpuwarden.cli.views.map import CpuMap
 from cpuwarden.cli.views.svg import render_svg
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.machine.shape import parse_shape
@@ -28,7 +29,7 @@ def topology(*arguments, stdin=None):
 
 def drawn(machine, owners):
     console = Console(file=io.StringIO(), width=80)
-    print_map(console, machine, owners)
+    console.print(CpuMap(machine, owners))
     return console.file.getvalue()
 
 

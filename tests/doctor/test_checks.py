@@ -10,8 +10,8 @@ import yaml
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.doctor.checks import CHECKS
 from cpuwarden.doctor.findings import Cause
-from cpuwarden.doctor.gather import agents_host_root
-from cpuwarden.doctor.log_signs import SIGNS
+from cpuwarden.doctor.log_patterns import PATTERNS
+from cpuwarden.doctor.warden import agents_host_root
 from cpuwarden.linux.filetree import FolderTree
 from tests.support.dumps import CPU, with_offline
 from tests.support.nodes import (
@@ -57,7 +57,7 @@ def test_a_sound_node_passes_every_check(node, tmp_path):
 
 
 def test_every_cause_has_a_check_or_shows_in_logs_or_is_measured():
-    assert set(Cause) == {*CHECKS, *(sign.cause for sign in SIGNS), Cause.CPU_TIME_TAKEN}
+    assert set(Cause) == {*CHECKS, *(pattern.cause for pattern in PATTERNS), Cause.CPU_TIME_TAKEN}
 
 
 @pytest.mark.parametrize(("version", "effect"), [(1, "permission denied"), (2, "silently")])
@@ -179,7 +179,7 @@ def test_a_stale_checkpoint_is_no_error_once_the_shipped_drop_in_is_installed(fi
     name = "systemd/kubelet.service.d/90-cpuwarden.conf"
     installed = "/etc/systemd/system/kubelet.service.d/90-cpuwarden.conf"
     node.files[installed] = (Path(__file__).parents[2] / "deploy" / name).read_text()
-    assert "will refit its state file" in only(findings(node), "info")
+    assert "will repair its state file" in only(findings(node), "info")
 
 
 def test_a_checkpoint_of_an_unknown_format_is_not_called_damaged(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from cpuwarden.cli.main import cpuwarden
-from cpuwarden.doctor.log_signs import SIGNS
+from cpuwarden.doctor.log_patterns import PATTERNS
 from cpuwarden.doctor.logs import MAX_LINE_LENGTH, explain_blocks, explain_log
 from tests.support.mutations import damaged
 from tests.support.nodes import doctor, narrow_root_node
@@ -157,8 +157,8 @@ def test_a_wording_is_known_as_plain_text_and_inside_json(cause, line):
     assert ids(doctor("--log", "-", stdin=json.dumps({"MESSAGE": line}, ensure_ascii=False))) == [cause]
 
 
-def test_every_sign_has_a_wording_here():
-    assert {sign.cause for sign in SIGNS} <= {"log-cut", *(cause for cause, _ in WORDINGS)}
+def test_every_pattern_has_a_wording_here():
+    assert {pattern.cause for pattern in PATTERNS} <= {"log-cut", *(cause for cause, _ in WORDINGS)}
 
 
 def test_unrelated_errors_give_nothing_and_the_node_is_not_read():

@@ -3,7 +3,8 @@
 import pytest
 
 from cpuwarden.cli import doctor as command
-from cpuwarden.doctor.gather import StateDirs, gather
+from cpuwarden.doctor.gather import gather
+from cpuwarden.doctor.warden import StateDirs
 from cpuwarden.machine.archive import MemoryTree
 from cpuwarden.machine.load import machine_in
 from tests.support.nodes import managed_node

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -14,13 +13,15 @@ from cpuwarden.app.service import Service
 from cpuwarden.cli.options import (
     PATH,
     config_option,
+    has_credentials,
     host_root_option,
     kubeconfig_option,
     listen_option,
     metrics_listen_option,
+    node_name_option,
     state_dir_option,
 )
-from cpuwarden.cli.output import print_warnings, printable
+from cpuwarden.cli.output import print_lines, print_warnings
 from cpuwarden.core.errors import WardenError
 from cpuwarden.formats.address import Address
 from cpuwarden.kubelet.prepare import prepare as prepare_node
@@ -28,9 +29,6 @@ from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.linux.sysfs import read_topology
 from cpuwarden.logs import start_logging
 from cpuwarden.node.store import lock_state_dir
-
-if TYPE_CHECKING:
-    from cpuwarden.cluster.link import ClusterLink
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +40,7 @@ log = logging.getLogger(__name__)
 @listen_option
 @metrics_listen_option
 @kubeconfig_option
-@click.option("--node-name", envvar="NODE_NAME", show_envvar=True, help="This node's name in the cluster.")
+@node_name_option
 @click.option("--nri-socket", metavar="PATH", type=PATH, help="The runtime's NRI socket.  [default: found]")
 @click.option("--cri-socket", metavar="PATH", type=PATH, help="The runtime's CRI socket.  [default: found]")
 @host_root_option
@@ -70,16 +68,18 @@ def agent(
     start_logging()
     options = AgentOptions(config, kubelet_config, host_root, nri_socket, cri_socket)
     if prepare:
-        for line in _prepare(options).split("\n"):
-            click.echo(printable(line))
+        print_lines(*_prepare(options).split("\n"))
         return
-    has_credentials = kubeconfig is not None or "KUBERNETES_SERVICE_HOST" in os.environ
-    cluster = _connect(node_name, kubeconfig) if has_credentials else None
+    cluster = None
+    if has_credentials(kubeconfig):
+        # The client costs memory that a node without an API server need not pay.
+        from cpuwarden.cluster.link import connect
+
+        cluster = connect(node_name, kubeconfig)
     if dry_run:
         found = asyncio.run(preview(options, state_dir, Api(cluster)))
         print_warnings(found.notes)
-        for line in (*found.lines, *found.harms):
-            click.echo(printable(line))
+        print_lines(*found.lines, *found.harms)
         raise SystemExit(1 if found.harms else 0)
     if cluster is None:
         log.info("no credentials for an API server, so there are no Events and no report; see --kubeconfig")
@@ -94,10 +94,3 @@ def _prepare(options: AgentOptions) -> str:
     if kubelet is None:
         raise WardenError(NO_KUBELET)
     return prepare_node(kubelet, read_topology(FolderTree()), require_cgroups(), root=options.host_root)
-
-
-def _connect(node_name: str | None, kubeconfig: Path | None) -> "ClusterLink | None":
-    # The client costs memory that a node without an API server need not pay.
-    from cpuwarden.cluster.link import connect
-
-    return connect(node_name, kubeconfig)

@@ -10,7 +10,8 @@ from cpuwarden.cli.options import GivenPath, config_option
 from cpuwarden.cli.output import print_warnings, printable
 from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.capture import capture_node
-from cpuwarden.doctor.gather import agents_host_root, gather
+from cpuwarden.doctor.gather import gather
+from cpuwarden.doctor.warden import agents_host_root
 from cpuwarden.formats.documents import STANDARD_INPUT
 from cpuwarden.linux.files import write_atomically
 from cpuwarden.linux.filetree import FolderTree
@@ -22,7 +23,7 @@ from cpuwarden.machine.load import load_machine
 @click.option(
     "--machine",
     "machine_spec",
-    metavar="FOLDER",
+    metavar="DIR",
     type=GivenPath(readable=False),
     help="Where the node's files are, such as /host in a container.  [default: /]",
 )
@@ -41,7 +42,7 @@ def capture(file: str, machine_spec: str | None, config: tuple[Path, ...], state
     machine_spec = machine_spec or agents_host_root(FolderTree())
     machine = load_machine(machine_spec)
     if machine.tree is None:
-        raise InputError("this has no files to capture", remedy="give a folder", source=machine_spec or "")
+        raise InputError("this has no files to capture", remedy="give a directory", source=machine_spec or "")
     facts = gather(machine, config, state_dirs(state_dir, machine_spec))
     archive = capture_node(machine.tree, facts)
     print_warnings(f"not captured: {reason}" for reason in dict.fromkeys(facts.gaps.values()))
@@ -57,4 +58,4 @@ def _save(path: Path, archive: bytes) -> None:
         write_atomically(path, archive, 0o644)
     except OSError as error:
         problem = f"cannot be written: {error.strerror}"
-        raise InputError(problem, remedy="choose another name or folder", source=str(path)) from error
+        raise InputError(problem, remedy="choose another name or directory", source=str(path)) from error

@@ -10,6 +10,9 @@ import msgspec
 
 from cpuwarden.cli.options import called_as
 from cpuwarden.cli.output import print_json, print_warnings, printable
+from cpuwarden.cli.views.cluster import print_cluster, print_node
+from cpuwarden.cli.views.layout import Owners
+from cpuwarden.cli.views.svg import render_svg
 from cpuwarden.cluster.credentials import users_credentials
 from cpuwarden.cluster.overview import NodeOverview, NodeState, summarize
 from cpuwarden.cluster.queries import Queries, QueryError, node_name
@@ -38,8 +41,6 @@ def show_cluster(kubeconfig: Path | None, context: str | None, as_json: bool) ->
         # The standard library escapes all that is not ASCII, but indents slowly.
         click.echo(msgspec.json.format(json.dumps({"nodes": msgspec.to_builtins(nodes)})))
     else:
-        from cpuwarden.cli.views.cluster import print_cluster
-
         print_cluster(nodes, called_as())
 
 
@@ -71,10 +72,6 @@ def show_node(kubeconfig: Path | None, context: str | None, node: str, output: s
         document = msgspec.structs.asdict(overview) | cpus | {"assignments": grants}
         print_json(msgspec.to_builtins(document, enc_hook=str))
         return
-    from cpuwarden.cli.views.cluster import print_node
-    from cpuwarden.cli.views.map import Owners
-    from cpuwarden.cli.views.svg import render_svg
-
     exclusive = {f"{pod}/{container}": it for pod, own in grants.items() for container, it in own.items()}
     owners = Owners(reported.reserved, shared, dict(sorted(exclusive.items(), key=lambda it: it[1].lowest)))
     if output == "svg":

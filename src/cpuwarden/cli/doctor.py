@@ -14,6 +14,7 @@ from cpuwarden.cli.options import (
     context_option,
     default_state_dir,
     node_option,
+    output_option,
     refuse_flags,
     require_local,
     users_kubeconfig_option,
@@ -23,11 +24,12 @@ from cpuwarden.cli.topology import machine_option
 from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.checks import examine
 from cpuwarden.doctor.findings import Finding, Report
-from cpuwarden.doctor.gather import StateDirs, agents_host_root, gather
+from cpuwarden.doctor.gather import gather
 from cpuwarden.doctor.logs import explain_log, with_log_findings
 from cpuwarden.doctor.measure.report import with_measurement
 from cpuwarden.doctor.measure.results import Measurement
 from cpuwarden.doctor.snapshot import Snapshot
+from cpuwarden.doctor.warden import StateDirs, agents_host_root
 from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.machine.load import load_machine
 
@@ -38,12 +40,13 @@ found_state_dir_option = click.option(
     "--state-dir",
     metavar="D",
     type=GivenPath(readable=False, file_okay=False, resolve_path=True),
-    help="cpuwarden's state folder.  [default: that of the running cpuwarden, else this user's, else root's]",
+    help="cpuwarden's state directory.  "
+    "[default: that of the running cpuwarden, else this user's, else root's]",
 )
 
 
 def state_dirs(given: str | None, machine_spec: str | None) -> StateDirs:
-    """This user's own folder says nothing about another machine."""
+    """This user's own directory says nothing about another machine."""
     return StateDirs(given, str(default_state_dir())) if machine_spec in (None, "/") else StateDirs(given)
 
 
@@ -76,7 +79,7 @@ def _seconds(_context: click.Context, _option: click.Parameter, text: str | None
 @node_option
 @context_option
 @users_kubeconfig_option
-@click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@output_option("json")
 def doctor(
     machine_spec: str | None,
     config: tuple[Path, ...],

@@ -1,8 +1,9 @@
 """Options and path types that several commands share."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -10,9 +11,11 @@ from cpuwarden.formats.address import Address, parse_address
 
 PLUGIN = "kubectl cpuwarden"
 
+_Command = TypeVar("_Command", bound=Callable[..., object])
+
 
 class GivenPath(click.Path):
-    """Refuses the empty text of an unset variable, which would otherwise mean the current folder."""
+    """Refuses the empty text of an unset variable, which would otherwise mean the current directory."""
 
     def convert(
         self, value: str | os.PathLike[str], param: click.Parameter | None, ctx: click.Context | None
@@ -56,6 +59,16 @@ def require_local(*, named: bool, context: str | None, kubeconfig: Path | None) 
         raise click.UsageError("name a node with --node, or a machine with --machine; / is this host")
 
 
+def has_credentials(kubeconfig: Path | None) -> bool:
+    """Whether a command that runs on a node is meant to reach the API server."""
+    return kubeconfig is not None or "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def output_option(*formats: str, help: str | None = None) -> Callable[[_Command], _Command]:
+    choices = click.Choice(["text", *formats])
+    return click.option("-o", "--output", type=choices, default="text", show_default=True, help=help)
+
+
 PATH = GivenPath(path_type=Path, readable=False)
 
 state_dir_option = click.option(
@@ -63,7 +76,7 @@ state_dir_option = click.option(
     metavar="D",
     type=GivenPath(path_type=Path, file_okay=False, readable=False, resolve_path=True),
     default=default_state_dir,
-    help="The folder with the state, lock, logs and socket.  "
+    help="The directory with the state, lock, logs and socket.  "
     "[default: /var/lib/cpuwarden for root, else ~/.local/state/cpuwarden]",
 )
 config_option = click.option(
@@ -71,7 +84,8 @@ config_option = click.option(
     metavar="PATH",
     type=PATH,
     multiple=True,
-    help="A KubeletConfiguration, a WardenConfiguration or a folder of drop-ins. May repeat; later ones win.",
+    help="A KubeletConfiguration, a WardenConfiguration or a directory of drop-ins. "
+    "May repeat; later ones win.",
 )
 listen_option = click.option(
     "--listen",
@@ -110,6 +124,9 @@ context_option = click.option(
     metavar="NAME",
     callback=_not_empty,
     help="The kubeconfig's context to use.  [default: the current one]",
+)
+node_name_option = click.option(
+    "--node-name", envvar="NODE_NAME", show_envvar=True, help="This node's name in the cluster."
 )
 node_option = click.option(
     "--node", metavar="NAME", callback=_not_empty, help="Read this node through the API server."

@@ -13,6 +13,15 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def print_lines(*lines: str) -> None:
+    for line in lines:
+        click.echo(printable(line))
+
+
 def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
 

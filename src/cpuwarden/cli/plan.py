@@ -13,24 +13,31 @@ from cpuwarden.cli.options import (
     GivenPath,
     context_option,
     node_option,
+    output_option,
     refuse_flags,
     require_local,
     users_kubeconfig_option,
 )
 from cpuwarden.cli.output import print_json, print_warnings
 from cpuwarden.cli.topology import machine_option
+from cpuwarden.cli.views.plan_json import plan_document
 from cpuwarden.config import LoadedSettings, load_settings
 from cpuwarden.core.assignments import Assignments, PodAssignment
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
-from cpuwarden.core.plan import Arrival, Change, Departure, Plan, Step, make_plan
+from cpuwarden.core.plan import Arrival, Change, Departure, Plan, make_plan
 from cpuwarden.core.pods import NOTHING, Qos
 from cpuwarden.core.pools import Pools, derive_pools
 from cpuwarden.core.settings import CpuPolicy
-from cpuwarden.core.stock_kubelet import checkpoint_objection
 from cpuwarden.formats.documents import STANDARD_INPUT, read_input, source_name
 from cpuwarden.formats.workloads import PodStream, read_pod_stream
-from cpuwarden.kubelet.checkpoint import Checkpoint, kubelet_checkpoint, parse_checkpoint, render_checkpoint
+from cpuwarden.kubelet.checkpoint import (
+    Checkpoint,
+    kubelet_checkpoint,
+    objection,
+    parse_checkpoint,
+    render_checkpoint,
+)
 from cpuwarden.linux.files import write_atomically
 from cpuwarden.machine.load import load_machine
 
@@ -55,7 +62,7 @@ class _Remarks(NamedTuple):
     "configs",
     multiple=True,
     type=_INPUT,
-    help="The kubelet's settings or cpuwarden's, or a drop-in folder. Repeat it; later ones win.",
+    help="The kubelet's settings or cpuwarden's, or a drop-in directory. Repeat it; later ones win.",
 )
 @click.option("--group", metavar="NAME", help="Add the settings of this one of the nodeGroups in --config.")
 @click.option("--like-kubelet", is_flag=True, help="Predict a stock kubelet 1.34 instead of cpuwarden.")
@@ -69,7 +76,7 @@ class _Remarks(NamedTuple):
 @node_option
 @context_option
 @users_kubeconfig_option
-@click.option("-o", "--output", type=click.Choice(["text", "json", "svg"]), default="text", show_default=True)
+@output_option("json", "svg")
 def plan(
     files: Sequence[str],
     machine_spec: str | None,
@@ -86,8 +93,8 @@ def plan(
     """Show which CPUs these pods would get, and why not.
 
     A FILE holds Pods, Lists or workloads, or the events of `kubectl get pods --watch --output-watch-events
-    -o json`. A folder stands for the manifests in it, and - for standard input. The exit status is 1 when
-    a pod is refused.
+    -o json`. A directory stands for the manifests in it, and - for standard input. The exit status is 1
+    when a pod is refused.
 
     With --node, the pods join those that run there, under that node's settings. Where no agent guards or
     manages it, --config can stand in for the kubelet's /configz.
@@ -221,7 +228,7 @@ def _show(outcome: Plan, remarks: _Remarks, output: str, title: str) -> None:
     caveats = remarks.caveats
     if output == "json":
         guesses = {} if remarks.guesses is None else {"guesses": remarks.guesses}
-        print_json(_document(outcome, caveats) | guesses)
+        print_json(plan_document(outcome, caveats) | guesses)
         return
     # Scripts ask for JSON in loops, and rich takes longer to import than a plan takes to make.
     from cpuwarden.cli.views.plan import plan_owners, print_plan
@@ -232,50 +239,6 @@ def _show(outcome: Plan, remarks: _Remarks, output: str, title: str) -> None:
         click.echo(render_svg(outcome.assignments.pools.topology, plan_owners(outcome), title))
     else:
         print_plan(outcome, caveats)
-
-
-def _document(plan: Plan, caveats: Mapping[str, str]) -> dict[str, object]:
-    pools = plan.assignments.pools
-    return {
-        "usable": str(pools.usable),
-        "reserved": str(pools.reserved),
-        "shared": _pool(plan.assignments.shared, pools),
-        "allocatable_millicpu": pools.allocatable.millicpu,
-        "assignments": {pod: _lists(grants) for pod, grants in plan.grants.items()},
-        "steps": [_step(step, pools, caveats) for step in plan.steps],
-    }
-
-
-def _step(step: Step, pools: Pools, caveats: Mapping[str, str]) -> dict[str, object]:
-    message = step.refusal.message if step.refusal else _why_unpinned(step)
-    caveat = caveats.get(step.pod.uid) if step.pod else None
-    return {
-        "action": "add" if step.pod else "remove",
-        "pod": step.name,
-        "admitted": step.refusal is None if step.pod else None,
-        "reason": step.refusal.reason if step.refusal else None,
-        "message": ". ".join(filter(None, (message, caveat))),
-        "qos": step.pod.qos if step.pod else None,
-        "cpus": _lists(step.granted),
-        "preempted": step.preempted,
-        "shared": _pool(step.shared, pools),
-    }
-
-
-def _pool(shared: CpuSet, pools: Pools) -> str:
-    """Under its none policy the kubelet keeps no pool, and confines nothing."""
-    return "" if pools.like_kubelet and pools.settings.policy is CpuPolicy.NONE else str(shared)
-
-
-def _why_unpinned(step: Step) -> str:
-    names_by_reason: dict[str, list[str]] = {}
-    for name, reason in step.unpinned.items():
-        names_by_reason.setdefault(reason, []).append(name)
-    return ". ".join(f"{', '.join(names)} not pinned: {reason}" for reason, names in names_by_reason.items())
-
-
-def _lists(grants: Mapping[str, CpuSet]) -> dict[str, str]:
-    return {name: str(cpus) for name, cpus in grants.items()}
 
 
 def _as_saved(change: Change, state: Checkpoint) -> Change:
@@ -298,18 +261,9 @@ def _read_state(path: str, pools: Pools) -> Checkpoint:
                 [f"{source}: its checksum is wrong, so it may have been edited; using it as it is"]
             )
         return state
-    objection = checkpoint_objection(
-        settings=pools.settings,
-        online=pools.topology.online,
-        reserved=pools.reserved,
-        policy=state.policy,
-        shared=state.shared,
-        entries=state.grants,
-        checksum_ok=state.checksum_ok,
-    )
-    if objection:
-        remedy = "drain the node and delete the file, or drop --like-kubelet to see how cpuwarden refits it"
-        raise InputError(f"the kubelet would not start: {objection}", remedy=remedy, source=source)
+    if cause := objection(state, pools.settings, pools.topology.online, pools.reserved):
+        remedy = "drain the node and delete the file, or drop --like-kubelet to see how cpuwarden repairs it"
+        raise InputError(f"the kubelet would not start: {cause}", remedy=remedy, source=source)
     return state
 
 

@@ -1,15 +1,21 @@
 """`cpuwarden release`: leave the node as it was."""
 
 import asyncio
-import os
 from pathlib import Path
 
 import click
 
 from cpuwarden.app.purge import purge_state, wait_for_agent_to_stop
 from cpuwarden.app.release import release_node
-from cpuwarden.cli.options import PATH, host_root_option, kubeconfig_option, state_dir_option
-from cpuwarden.cli.output import printable
+from cpuwarden.cli.options import (
+    PATH,
+    has_credentials,
+    host_root_option,
+    kubeconfig_option,
+    node_name_option,
+    state_dir_option,
+)
+from cpuwarden.cli.output import print_lines
 from cpuwarden.logs import start_logging
 
 
@@ -17,8 +23,8 @@ from cpuwarden.logs import start_logging
 @state_dir_option
 @host_root_option
 @kubeconfig_option
-@click.option("--node-name", envvar="NODE_NAME", show_envvar=True, help="This node's name in the cluster.")
-@click.option("--purge", is_flag=True, help="Also remove the state folder.")
+@node_name_option
+@click.option("--purge", is_flag=True, help="Also remove the state directory.")
 @click.option(
     "--cluster",
     "job",
@@ -44,20 +50,15 @@ def release(
             raise click.UsageError("--purge is for one node; put it in the Job's command")
         from cpuwarden.cluster.uninstall import release_cluster
 
-        asyncio.run(release_cluster(job, kubeconfig, _say))
+        asyncio.run(release_cluster(job, kubeconfig, print_lines))
         return
     if purge:
         wait_for_agent_to_stop(state_dir)
     lines = release_node(state_dir, host_root)
     if purge:
         lines += purge_state(state_dir, host_root)
-    if kubeconfig or "KUBERNETES_SERVICE_HOST" in os.environ:
+    if has_credentials(kubeconfig):
         from cpuwarden.cluster.link import remove_reports
 
         lines += asyncio.run(remove_reports(node_name, kubeconfig))
-    for line in lines:
-        _say(line)
-
-
-def _say(line: str) -> None:
-    click.echo(printable(line))
+    print_lines(*lines)

@@ -12,13 +12,13 @@ from cpuwarden.logs import start_logging
 
 
 @click.command()
-@click.argument("folder", metavar="[DIR]", type=PATH, required=False)
+@click.argument("directory", metavar="[DIR]", type=PATH, required=False)
 @config_option
 @state_dir_option
 @listen_option
 @click.option("--exit-when-done", is_flag=True, help="End when every pod has finished: with 1 if any failed.")
 def run(
-    folder: Path | None,
+    directory: Path | None,
     config: tuple[Path, ...],
     state_dir: Path,
     listen: Address | None,
@@ -29,6 +29,6 @@ def run(
     DIR defaults to staticPodPath. Only containers with `image: host` are started.
     """
     start_logging()
-    if failures := run_pods(folder, config, state_dir, listen, exit_when_done=exit_when_done):
+    if failures := run_pods(directory, config, state_dir, listen, exit_when_done=exit_when_done):
         print_warnings(failures)
         raise click.exceptions.Exit(1)

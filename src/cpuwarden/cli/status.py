@@ -11,6 +11,7 @@ from cpuwarden.cli.options import (
     called_as,
     context_option,
     node_option,
+    output_option,
     refuse_flags,
     state_dir_option,
     users_kubeconfig_option,
@@ -22,12 +23,10 @@ from cpuwarden.linux.status_client import ask_for_report
 
 @click.command()
 @state_dir_option
-@click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["text", "json", "svg", "checkpoint"]),
-    default="text",
-    show_default=True,
+@output_option(
+    "json",
+    "svg",
+    "checkpoint",
     help="`checkpoint` is a cpu_manager_state for a kubelet that is to take over.",
 )
 @click.option("--watch", is_flag=True, help="A live map with each CPU's load.")

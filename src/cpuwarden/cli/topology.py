@@ -2,7 +2,7 @@
 
 import click
 
-from cpuwarden.cli.options import GivenPath
+from cpuwarden.cli.options import GivenPath, output_option
 from cpuwarden.cli.output import print_json, print_warnings
 from cpuwarden.core.topology import Topology
 from cpuwarden.machine.cadvisor import render_machine
@@ -19,13 +19,7 @@ machine_option = click.option(
 
 @click.command()
 @machine_option
-@click.option(
-    "-o",
-    "--output",
-    type=click.Choice(["text", "json", "cadvisor", "svg"]),
-    default="text",
-    show_default=True,
-)
+@output_option("json", "cadvisor", "svg")
 def topology(machine_spec: str | None, output: str) -> None:
     """Show a machine's CPUs, cores, sockets, NUMA nodes and caches."""
     machine = load_machine(machine_spec)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from cpuwarden.config.checks import RESERVED_CGROUPS
 from cpuwarden.core.cgroups.names import CgroupNames
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.pods import Qos
@@ -30,7 +31,7 @@ from cpuwarden.linux.filetree import FileTree
 from cpuwarden.linux.sysfs import read_cpu_list
 from cpuwarden.machine.load import cpus_with_partitions
 
-_CGROUP_SETTINGS = ("systemCgroups", "kubeReservedCgroup", "systemReservedCgroup")
+_CGROUP_SETTINGS = ("systemCgroups", *RESERVED_CGROUPS)
 
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 _NUMBER = re.compile(r"[0-9]{1,18}")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from cpuwarden.config import LookAlike, settings_from_fields
+from cpuwarden.config import LoadedSettings, LookAlike, settings_from_fields
 from cpuwarden.config.layers import Kind, Layer, merge, to_settings
 from cpuwarden.config.load import DEFAULT_ROOT_DIR
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
@@ -185,6 +185,13 @@ def parse_facts(text: str) -> Facts:
     if facts.version != FORMAT_VERSION:
         raise InputError(f"the capture has format {facts.version}", remedy=remedy)
     return facts
+
+
+def config_facts(loaded: LoadedSettings) -> Config:
+    objections = [str(objection) for objection in loaded.objections]
+    told = {*objections, *map(str, loaded.lookalikes)}
+    warnings = [warning for warning in loaded.warnings if warning not in told]
+    return Config(dict(loaded.fields), dict(loaded.origins), list(loaded.lookalikes), objections, warnings)
 
 
 def kubelet_settings(kubelet: Kubelet) -> Settings:

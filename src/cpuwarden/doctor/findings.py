@@ -110,9 +110,9 @@ def misspelt_setting(lookalike: LookAlike, evidence: str) -> Finding:
     return Finding(Cause.UNKNOWN_SETTING, Severity.WARNING, message, [evidence], remedy)
 
 
-def refit_checkpoint(path: str) -> str:
+def repair_checkpoint(path: str) -> str:
     return (
-        "Run `cpuwarden agent --prepare` while the kubelet is stopped: it refits the file, and running "
+        "Run `cpuwarden agent --prepare` while the kubelet is stopped: it repairs the file, and running "
         "containers keep the CPUs that still hold. The drop-in in deploy/systemd does so before each start. "
         f"Without it, undo the change, or drain the node and run `rm {shlex.quote(path)}`.\n{RESTART}"
     )

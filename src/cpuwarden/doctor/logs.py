@@ -9,10 +9,12 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import BinaryIO, cast
 
+import click
+
 from cpuwarden.config import settings_from_fields
 from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.findings import Cause, Finding, Report, gravest_first, misspelt_setting
-from cpuwarden.doctor.log_signs import KEYWORDS, OTHER_SUBJECTS, SIGNS, STEMS, Sign
+from cpuwarden.doctor.log_patterns import KEYWORDS, OTHER_SUBJECTS, PATTERNS, STEMS, LogPattern
 from cpuwarden.formats.documents import STANDARD_INPUT, source_name, standard_input, unreadable
 
 MAX_LINE_LENGTH = 65536
@@ -23,7 +25,6 @@ _MOST_FIELDS = 50
 # With nothing to show, journalctl prints only notices such as `-- No entries --`.
 _ONLY_NOTICES = re.compile(r"(\s*+-- [^\n]*+){0,3}\s*")
 _UNKNOWN_FIELD = re.compile(r'unknown field:? "?([A-Za-z-]{1,60})')
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _NOT_TEXT = {
     b"\x1f\x8b": "unpack it first: zcat FILE | cpuwarden doctor --log -",
     b"\xfd7zXZ": "unpack it first: xzcat FILE | cpuwarden doctor --log -",
@@ -35,7 +36,7 @@ _NOT_TEXT = {
 
 
 @dataclass
-class _Sighting:
+class _Matches:
     """All that the log says of one cause."""
 
     findings: dict[str, Finding] = field(default_factory=dict)
@@ -76,8 +77,8 @@ def explain_log(path: str, on_progress: Callable[[int], None] = lambda size: Non
 
 def explain_blocks(blocks: Iterable[str]) -> list[Finding]:
     """Each block is whole lines, with their ends."""
-    clear: dict[Cause, _Sighting] = {}
-    vague: dict[Cause, _Sighting] = {}
+    clear: dict[Cause, _Matches] = {}
+    vague: dict[Cause, _Matches] = {}
     fields_seen: dict[str, Finding | None] = {}
     explained: set[Cause] = set()
     for number, line in _lines_with_keywords(blocks):
@@ -88,16 +89,18 @@ def explain_blocks(blocks: Iterable[str]) -> list[Finding]:
             explained.add(
                 Cause.POD_REFUSED if re.search("allocate failed|to reclaim", lowered) else Cause.LOG_CUT
             )
-        elif found := _first_sign(lowered):
-            sign, end = found
-            finding = Finding(sign.cause, sign.severity, sign.message, [_excerpt(plain, end)], sign.remedy)
-            (vague if sign.vague else clear).setdefault(sign.cause, _Sighting()).add(finding, number)
+        elif found := _first_match(lowered):
+            pattern, end = found
+            finding = Finding(
+                pattern.cause, pattern.severity, pattern.message, [_excerpt(plain, end)], pattern.remedy
+            )
+            (vague if pattern.vague else clear).setdefault(pattern.cause, _Matches()).add(finding, number)
         elif misspelt := _misspelt(plain, fields_seen):
-            clear.setdefault(misspelt.id, _Sighting()).add(misspelt, number)
+            clear.setdefault(misspelt.id, _Matches()).add(misspelt, number)
     if clear:
         explained.add(Cause.LOG_CUT)
     unexplained = {cause: each for cause, each in vague.items() if cause not in explained}
-    return gravest_first(sighting.summarised() for sighting in (unexplained | clear).values())
+    return gravest_first(matches.summarised() for matches in (unexplained | clear).values())
 
 
 def with_log_findings(report: Report, from_log: Sequence[Finding]) -> Report:
@@ -136,7 +139,7 @@ def _lines_with_keywords(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
     for block in blocks:
         # No-break spaces come with text that was copied from a web page.
         data = (
-            (_COLOUR.sub("", block) if "\x1b" in block else block).replace("\N{NO-BREAK SPACE}", " ").encode()
+            (click.unstyle(block) if "\x1b" in block else block).replace("\N{NO-BREAK SPACE}", " ").encode()
         )
         counted = 0
         for start in sorted(_starts_of_telling_lines(data.lower())):
@@ -165,9 +168,9 @@ def _line_end(data: bytes, position: int) -> int:
     return end if end >= 0 else len(data)
 
 
-def _first_sign(line: str) -> tuple[Sign, int] | None:
-    matches = ((sign, wording.search(line)) for sign in SIGNS for wording in sign.wordings)
-    return next(((sign, match.end()) for sign, match in matches if match), None)
+def _first_match(line: str) -> tuple[LogPattern, int] | None:
+    matches = ((pattern, wording.search(line)) for pattern in PATTERNS for wording in pattern.wordings)
+    return next(((pattern, match.end()) for pattern, match in matches if match), None)
 
 
 def _misspelt(line: str, seen: dict[str, Finding | None]) -> Finding | None:

@@ -41,7 +41,7 @@ _Fact = TypeVar("_Fact")
 
 
 @dataclass(frozen=True)
-class Occupant:
+class RunningContainer:
     pod: Pod
     container: Container
     label: str
@@ -56,27 +56,27 @@ class Occupant:
 
 
 @dataclass(frozen=True)
-class Occupancy:
-    occupants: Sequence[Occupant]
+class Placement:
+    containers: Sequence[RunningContainer]
     host_processes: Sequence[Process]
 
     @cached_property
-    def pinned(self) -> list[Occupant]:
-        return [occupant for occupant in self.occupants if occupant.granted]
+    def pinned(self) -> list[RunningContainer]:
+        return [each for each in self.containers if each.granted]
 
     @cached_property
     def exclusive(self) -> CpuSet:
         """What running containers hold. The CPUs of one that has ended harm nobody."""
-        return CpuSet.union(occupant.granted for occupant in self.occupants)
+        return CpuSet.union(each.granted for each in self.containers)
 
 
 def granted_cpus(checkpoint: Checkpoint) -> CpuSet:
     return CpuSet.union(cpus for containers in checkpoint.grants.values() for cpus in containers.values())
 
 
-def kubelet_occupancy(
+def kubelet_placement(
     pods: Sequence[Pod], processes: Sequence[Process], checkpoint: Checkpoint, guards: Mapping[str, SavedPod]
-) -> Occupancy:
+) -> Placement:
     """`guards` is a guarding agent's state, whose corrections stand in for the grants that they correct."""
     saved = {}
     for pod in pods:
@@ -89,14 +89,14 @@ def kubelet_occupancy(
                 name: guard.cpus.get(name, NO_CPUS) for name in current if name in guard.cpus | guard.kubelet
             }
         saved[pod.uid] = SavedPod(pod.name or f"pod {pod.uid}", grants)
-    return warden_occupancy(pods, processes, saved)
+    return warden_placement(pods, processes, saved)
 
 
-def warden_occupancy(
+def warden_placement(
     pods: Sequence[Pod], processes: Sequence[Process], saved: Mapping[str, SavedPod]
-) -> Occupancy:
+) -> Placement:
     members = _by_cgroup(processes)
-    occupants = []
+    containers = []
     for pod in pods:
         record = saved.get(pod.uid) or SavedPod(pod.name or f"pod {pod.uid}", {})
         for container in pod.containers:
@@ -104,9 +104,11 @@ def warden_occupancy(
             label = f"{record.name}/{name or container.id[:SHORT_ID_LENGTH]}"
             granted = record.cpus.get(name or "") or record.cpus.get(container.id, NO_CPUS)
             mixed = name in record.mixed
-            occupants.append(Occupant(pod, container, label, granted, mixed, members[container.cgroup]))
+            containers.append(
+                RunningContainer(pod, container, label, granted, mixed, members[container.cgroup])
+            )
     in_pods = {process.pid for pod in pods for process in members[pod.cgroup]}
-    return Occupancy(occupants, [process for process in processes if process.pid not in in_pods])
+    return Placement(containers, [process for process in processes if process.pid not in in_pods])
 
 
 def _by_cgroup(processes: Sequence[Process]) -> dict[str, list[Process]]:
@@ -249,19 +251,19 @@ class Snapshot:
         return derive_pools(self.topology, replace(self.kubelet, allowed_cpus=allowed), self.root_cpus)
 
     @cached_property
-    def occupancy(self) -> Occupancy:
+    def placement(self) -> Placement:
         """The containers, beside the grants of whoever manages the CPUs."""
         pods, processes = self.cgroups.pods, self.facts.processes or []
         self.require(Source.CHECKPOINT)
         state = self.facts.warden.state if self.facts.warden else None
         if self.checkpoint and self.checkpoint.policy == CpuPolicy.STATIC:
-            return kubelet_occupancy(
+            return kubelet_placement(
                 pods, processes, self.checkpoint, state.pods if state and self.guarded else {}
             )
         self.require(Source.WARDEN)
         if state and state.pods and state.tree is None:
             raise UnknownError("cpuwarden enforces by affinity here; see `cpuwarden status`")
-        return warden_occupancy(pods, processes, state.pods if state else {})
+        return warden_placement(pods, processes, state.pods if state else {})
 
     def require(self, source: Source) -> None:
         """For a fact whose absence means something, provided that it could have been seen."""

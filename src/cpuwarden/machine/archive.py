@@ -55,7 +55,7 @@ class MemoryTree:
             if known:
                 return
             if len(self._entries) > MAX_ENTRIES:
-                raise InputError(f"the archive has more than {MAX_ENTRIES} folders", remedy=_SMALLER)
+                raise InputError(f"the archive has more than {MAX_ENTRIES} directories", remedy=_SMALLER)
 
     def _resolve(self, path: str) -> str:
         return path if path in self._files else follow_links(path, self._links.get) or ""

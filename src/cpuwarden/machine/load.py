@@ -1,11 +1,12 @@
-"""What `--machine` names: this host, a folder, an archive, a shape, or the saved output of a tool."""
+"""What `--machine` names: this host, a directory, an archive, a shape, or the saved output of a tool."""
 
 import io
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, cast
+
+import click
 
 from cpuwarden.core.cgroups.names import CgroupNames, ancestors
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
@@ -32,13 +33,12 @@ from cpuwarden.machine.lstopo import parse_lstopo
 from cpuwarden.machine.shape import parse_shape
 
 KINDS = (
-    "a folder or .tar.gz with sys/ and proc/, the output of `lscpu -e --all`, /proc/cpuinfo, lstopo's XML, "
-    "cAdvisor's machine JSON, the kubelet's `Detected CPU topology` line, "
+    "a directory or .tar.gz with sys/ and proc/, the output of `lscpu -e --all`, /proc/cpuinfo, "
+    "lstopo's XML, cAdvisor's machine JSON, the kubelet's `Detected CPU topology` line, "
     "or a shape such as sockets=2,cores=10,threads=2"
 )
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 # Each gives None for text that is not its kind. A report may hold several, so the richer ones come first.
 _READERS = (
     lscpu.parse_table,
@@ -138,7 +138,7 @@ def machine_in(tree: FileTree) -> Machine:
 
 
 def machine_from_text(text: str) -> Machine:
-    text = _COLOUR_CODE.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
+    text = click.unstyle(text).replace("\N{NO-BREAK SPACE}", " ")
     refusals = []
     for read in _READERS:
         doubts: set[Doubt] = set()
@@ -165,7 +165,7 @@ def _load_file(spec: str) -> Machine:
         with open(spec, "rb") as stream:
             return _read_stream(stream, spec)
     except FileNotFoundError as error:
-        raise InputError("there is no such file or folder", remedy=f"give {KINDS}") from error
+        raise InputError("there is no such file or directory", remedy=f"give {KINDS}") from error
     except OSError as error:
         raise unreadable(source_name(spec), error) from error
 

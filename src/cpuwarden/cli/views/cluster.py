@@ -2,17 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import click
 
-from cpuwarden.cli.output import printable
+from cpuwarden.cli.output import counted, printable
+from cpuwarden.cli.views.layout import Owners, summary
 from cpuwarden.cluster.overview import NodeOverview, NodeState
 from cpuwarden.core.notices import ConditionId, Mode
 from cpuwarden.core.topology import Topology
-
-if TYPE_CHECKING:
-    from cpuwarden.cli.views.map import Owners
 
 _COLOURS = {
     NodeState.OK: "green",
@@ -49,8 +46,9 @@ def print_cluster(nodes: Sequence[NodeOverview], program: str) -> None:
     click.echo("\n".join(lines), color=False if os.environ.get("NO_COLOR") else None)
 
 
-def print_node(node: NodeOverview, topology: Topology, owners: "Owners") -> None:
-    from cpuwarden.cli.views.map import counted, make_console, print_map, summary
+def print_node(node: NodeOverview, topology: Topology, owners: Owners) -> None:
+    from cpuwarden.cli.views.console import make_console
+    from cpuwarden.cli.views.map import CpuMap
 
     console = make_console()
     console.print(f"{printable(node.node)}: {summary(topology)}", style="bold")
@@ -58,7 +56,7 @@ def print_node(node: NodeOverview, topology: Topology, owners: "Owners") -> None
     console.print(
         f"mode {node.mode}{group}, topology policy {node.numa_policy}, reported at {node.heartbeat}\n"
     )
-    print_map(console, topology, owners)
+    console.print(CpuMap(topology, owners))
     console.print()
     if node.mode != Mode.OBSERVE:
         console.print(f"{counted(node.free, 'CPU')} free; the largest pod that fits has {node.largest}")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from cpuwarden.cli.output import printable
-from cpuwarden.cli.views.map import counted, make_console
+from cpuwarden.cli.output import counted, printable
+from cpuwarden.cli.views.console import make_console
 from cpuwarden.doctor.findings import Finding, Report, Severity
 
 _MOST_LISTED = 12

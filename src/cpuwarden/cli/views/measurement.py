@@ -5,8 +5,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from cpuwarden.cli.output import printable
-from cpuwarden.cli.views.map import counted, make_console
+from cpuwarden.cli.output import counted, printable
+from cpuwarden.cli.views.console import make_console
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.doctor.measure.results import ContainerMeasurement, Measurement, duration
 

@@ -6,8 +6,10 @@ from itertools import groupby
 
 from rich.text import Text
 
-from cpuwarden.cli.output import printable
-from cpuwarden.cli.views.map import Owners, counted, make_console, print_map, summary
+from cpuwarden.cli.output import counted, printable
+from cpuwarden.cli.views.console import make_console
+from cpuwarden.cli.views.layout import Owners, summary
+from cpuwarden.cli.views.map import CpuMap
 from cpuwarden.core.plan import Plan, Step, pod_label
 from cpuwarden.core.pods import Pod, Role
 from cpuwarden.core.pools import Pools
@@ -31,7 +33,7 @@ def print_plan(plan: Plan, caveats: Mapping[str, str]) -> None:
         console.print(Text("\n").join(lines), soft_wrap=True)
     if plan.steps:
         console.print()
-    print_map(console, pools.topology, plan_owners(plan))
+    console.print(CpuMap(pools.topology, plan_owners(plan)))
     console.print()
     console.print(_totals_line(plan), style="bold")
 

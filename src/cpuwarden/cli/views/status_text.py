@@ -11,7 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from cpuwarden.cli.output import printable
-from cpuwarden.cli.views.map import CpuMap, Owners, make_console
+from cpuwarden.cli.views.console import make_console
+from cpuwarden.cli.views.layout import Owners
+from cpuwarden.cli.views.map import CpuMap
 from cpuwarden.cli.views.svg import render_svg
 from cpuwarden.core.errors import WardenError
 from cpuwarden.formats.status import ContainerStatus, State, Status

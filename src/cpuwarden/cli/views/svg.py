@@ -7,7 +7,7 @@ from itertools import groupby
 from xml.etree.ElementTree import Element, tostring
 
 from cpuwarden.cli.output import printable
-from cpuwarden.cli.views.map import (
+from cpuwarden.cli.views.layout import (
     UNMARKED,
     Block,
     Owners,

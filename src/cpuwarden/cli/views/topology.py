@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 from rich.table import Table
 
-from cpuwarden.cli.views.map import CpuList, gibibytes, make_console, print_map, summary
+from cpuwarden.cli.views.console import make_console
+from cpuwarden.cli.views.layout import gibibytes, summary
+from cpuwarden.cli.views.map import CpuList, CpuMap
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.topology import Topology
 
@@ -13,7 +15,7 @@ from cpuwarden.core.topology import Topology
 def print_topology(topology: Topology) -> None:
     console = make_console()
     console.print(summary(topology), end="\n\n")
-    print_map(console, topology)
+    console.print(CpuMap(topology))
     if len(topology.numa) > 1:
         console.print()
         console.print(_node_table(topology))

@@ -8,7 +8,7 @@ from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.notices import Mode
 from cpuwarden.doctor.facts import VALID_PARTITIONS, Process, Quota, Source
 from cpuwarden.doctor.findings import ASK_STATUS, CHILD_CGROUP, GUARD, MANAGED_IRQS, Cause, Finding, Severity
-from cpuwarden.doctor.snapshot import Occupant, Snapshot
+from cpuwarden.doctor.snapshot import RunningContainer, Snapshot
 
 # crun updates this child itself.
 _CRUNS_OWN_CHILD = f".scope{CRUN_CHILD}"
@@ -16,20 +16,20 @@ _RUNTIMES = ("containerd", "crio")
 
 
 def child_cgroup_blocks_update(node: Snapshot) -> Iterator[Finding]:
-    occupants = node.occupancy.occupants
+    containers = node.placement.containers
     if not node.stock:
         return
     pool = node.checkpoint.shared if node.checkpoint else node.stock_pools.shareable
     blocked, at_risk = [], []
-    for occupant in occupants:
-        wanted = occupant.granted or pool
-        for child in occupant.container.children:
+    for running in containers:
+        wanted = running.granted or pool
+        for child in running.container.children:
             if child.path.endswith(_CRUNS_OWN_CHILD):
                 continue
-            line = f"{occupant.label} has the child cgroup {child.path} on CPUs {child.cpus}"
+            line = f"{running.label} has the child cgroup {child.path} on CPUs {child.cpus}"
             if not child.cpus <= wanted:
-                blocked.append(f"{line}, so it stays on {occupant.runs_on} and cannot move to {wanted}")
-            elif not occupant.granted and child.cpus & node.stock_pools.grantable:
+                blocked.append(f"{line}, so it stays on {running.runs_on} and cannot move to {wanted}")
+            elif not running.granted and child.cpus & node.stock_pools.grantable:
                 at_risk.append(line)
     if blocked or at_risk:
         effect = (
@@ -48,7 +48,7 @@ def child_cgroup_blocks_update(node: Snapshot) -> Iterator[Finding]:
 def partition_invalid(node: Snapshot) -> Iterator[Finding]:
     evidence = [
         f"{each.label}: {state}, in {path}"
-        for each in node.occupancy.occupants
+        for each in node.placement.containers
         for path, state in each.container.partitions.items()
         if state not in VALID_PARTITIONS
     ]
@@ -72,7 +72,7 @@ def partition_invalid(node: Snapshot) -> Iterator[Finding]:
 def grant_not_enforced(node: Snapshot) -> Iterator[Finding]:
     wrong = [
         f"{each.label} was granted {each.granted} and runs on {each.runs_on}"
-        for each in node.occupancy.pinned
+        for each in node.placement.pinned
         if not (each.granted <= each.runs_on if each.mixed else each.granted == each.runs_on)
     ]
     if wrong:
@@ -92,7 +92,7 @@ def grant_not_enforced(node: Snapshot) -> Iterator[Finding]:
 
 def pinned_throttled(node: Snapshot) -> Iterator[Finding]:
     quotas: dict[str, Quota] = {}
-    for each in node.occupancy.pinned:
+    for each in node.placement.pinned:
         limits = {each.label: each.container.quota, f"the pod of {each.label}": each.pod.quota}
         quotas |= {label: quota for label, quota in limits.items() if quota}
     if not quotas:
@@ -115,16 +115,16 @@ def pinned_throttled(node: Snapshot) -> Iterator[Finding]:
 
 
 def exclusive_cpu_shared(node: Snapshot) -> Iterator[Finding]:
-    if node.occupancy.exclusive:
+    if node.placement.exclusive:
         yield from _containers_on_exclusive(node)
         yield from _interrupts_on_exclusive(node)
         yield from _host_on_exclusive(node)
 
 
 def _containers_on_exclusive(node: Snapshot) -> Iterator[Finding]:
-    pinned = node.occupancy.pinned
+    pinned = node.placement.pinned
     workloads, pauses = [], []
-    for each in node.occupancy.occupants:
+    for each in node.placement.containers:
         owners = [
             other for other in pinned if other.granted & each.runs_on and not _shares_by_right(each, other)
         ]
@@ -148,13 +148,13 @@ def _containers_on_exclusive(node: Snapshot) -> Iterator[Finding]:
         yield _shared(Severity.INFO, message, pauses, remedy if node.stock else ASK_STATUS)
 
 
-def _shares_by_right(occupant: Occupant, owner: Occupant) -> bool:
+def _shares_by_right(running: RunningContainer, owner: RunningContainer) -> bool:
     """An init container has the CPUs that its successors take over."""
-    return occupant is owner or (occupant.pod is owner.pod and bool(occupant.granted & owner.granted))
+    return running is owner or (running.pod is owner.pod and bool(running.granted & owner.granted))
 
 
 def _interrupts_on_exclusive(node: Snapshot) -> Iterator[Finding]:
-    exclusive = node.occupancy.exclusive
+    exclusive = node.placement.exclusive
     evidence = [
         f"IRQ {irq.number}{f' ({irq.name})' if irq.name else ''} may run on {irq.cpus & exclusive}"
         # Those without a driver never fire, so they come last.
@@ -175,10 +175,10 @@ def _interrupts_on_exclusive(node: Snapshot) -> Iterator[Finding]:
 
 def _host_on_exclusive(node: Snapshot) -> Iterator[Finding]:
     node.require(Source.PROCESSES)
-    exclusive = node.occupancy.exclusive
+    exclusive = node.placement.exclusive
     counts = Counter(
         (each.name, each.cgroup, each.affinity & exclusive)
-        for each in node.occupancy.host_processes
+        for each in node.placement.host_processes
         if each.affinity & exclusive
     )
     evidence = [
@@ -203,7 +203,7 @@ def _shared(severity: Severity, message: str, evidence: Sequence[str], remedy: s
 
 def inherited_affinity(node: Snapshot) -> Iterator[Finding]:
     by_pid = {process.pid: process for process in node.processes}
-    evidence = [line for each in node.occupancy.occupants if (line := _inheritance(node, each, by_pid))]
+    evidence = [line for each in node.placement.containers if (line := _inheritance(node, each, by_pid))]
     if evidence:
         yield Finding(
             Cause.INHERITED_AFFINITY,
@@ -216,13 +216,13 @@ def inherited_affinity(node: Snapshot) -> Iterator[Finding]:
         )
 
 
-def _inheritance(node: Snapshot, occupant: Occupant, by_pid: Mapping[int, Process]) -> str | None:
+def _inheritance(node: Snapshot, running: RunningContainer, by_pid: Mapping[int, Process]) -> str | None:
     """A mask is inherited if what started the container has the same. Any other is the workload's choice."""
-    members = {process.pid for process in occupant.processes}
-    first = next((process for process in occupant.processes if process.parent not in members), None)
-    if first is None or occupant.container.is_pause or first.cpuset <= first.affinity:
+    members = {process.pid for process in running.processes}
+    first = next((process for process in running.processes if process.parent not in members), None)
+    if first is None or running.container.is_pause or first.cpuset <= first.affinity:
         return None
-    runtimes = (process for process in node.occupancy.host_processes if process.name in _RUNTIMES)
+    runtimes = (process for process in node.placement.host_processes if process.name in _RUNTIMES)
     starter = by_pid.get(first.parent) or next(runtimes, None) or by_pid.get(1)
     if (
         starter is None
@@ -231,6 +231,6 @@ def _inheritance(node: Snapshot, occupant: Occupant, by_pid: Mapping[int, Proces
     ):
         return None
     return (
-        f"{occupant.label} has the cpuset {first.cpuset}, and its threads only {first.affinity}, "
+        f"{running.label} has the cpuset {first.cpuset}, and its threads only {first.affinity}, "
         f"from {starter.name} (affinity {starter.affinity})"
     )

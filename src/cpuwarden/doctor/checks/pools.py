@@ -162,9 +162,8 @@ def _pool_too_wide(node: Snapshot, root_cpus: CpuSet, evidence: list[str]) -> It
             Severity.ERROR,
             f"The kubelet hands out CPUs {outside}, which {node.names.kubepods} does not have.",
             [f"{node.names.kubepods} has CPUs {kubepods}", f"the kubelet's pool and grants cover {offered}"],
-            f"{GUARD}. Or write {root_cpus} to cpuset.cpus of that cgroup and then of the QoS and "
-            "pod cgroups "
-            "in it, or reboot: on cgroup v1 a CPU that was offline does not return to them.",
+            f"{GUARD}. Or write {root_cpus} to cpuset.cpus of that cgroup and then of the QoS and pod "
+            "cgroups in it, or reboot: on cgroup v1 a CPU that was offline does not return to them.",
         )
 
 

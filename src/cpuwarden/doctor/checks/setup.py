@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from cpuwarden.config.checks import RESERVED_CGROUPS
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.notices import ConditionId, Mode
@@ -19,7 +20,7 @@ from cpuwarden.doctor.findings import (
     Finding,
     Severity,
     misspelt_setting,
-    refit_checkpoint,
+    repair_checkpoint,
 )
 from cpuwarden.doctor.snapshot import Snapshot, granted_cpus
 from cpuwarden.kubelet.checkpoint import Checkpoint, objection
@@ -28,7 +29,6 @@ from cpuwarden.linux.irq import UNMOVABLE_CAUSE
 
 # What a cgroupfs runtime makes of a systemd kubelet's `slice:prefix:id`.
 _UNEXPANDED_SLICE = re.compile(r"\.slice:[\w-]+:")
-_RESERVED_CGROUPS = {"kubeReservedCgroup": "kube-reserved", "systemReservedCgroup": "system-reserved"}
 _NEEDED_FOR_RESERVATIONS = ("cpu", "memory")
 
 
@@ -207,7 +207,7 @@ def system_cgroup(node: Snapshot) -> Iterator[Finding]:
 
 def reserved_cgroup(node: Snapshot) -> Iterator[Finding]:
     config = node.kubelet_config
-    for setting, reservation in _RESERVED_CGROUPS.items():
+    for setting, reservation in RESERVED_CGROUPS.items():
         path = config.fields.get(setting)
         if not path or reservation not in str(config.fields.get("enforceNodeAllocatable")):
             continue
@@ -236,11 +236,11 @@ def stale_checkpoint(node: Snapshot) -> Iterator[Finding]:
         return
     online, returning = node.topology.online, node.facts.returning_cpus
     evidence = [f"{state_file.path}: {_summary(node.checkpoint)}", f"online CPUs: {online}"]
-    remedy = refit_checkpoint(state_file.path)
+    remedy = repair_checkpoint(state_file.path)
     cause = _objection(node, online)
     if cause and node.facts.prepared:
         message = (
-            f"At the kubelet's next start, `cpuwarden agent --prepare` will refit its state file: {cause}."
+            f"At the kubelet's next start, `cpuwarden agent --prepare` will repair its state file: {cause}."
         )
         remedy = "None is needed. Containers will keep the CPUs that still hold."
         yield Finding(Cause.STALE_CHECKPOINT, Severity.INFO, message, evidence, remedy)

@@ -7,7 +7,7 @@ from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.notices import Mode
 from cpuwarden.core.settings import ModeSetting, Settings
 from cpuwarden.doctor.findings import GUARD
-from cpuwarden.doctor.measure.parties import Mover
+from cpuwarden.doctor.measure.consumers import PlacedBy
 from cpuwarden.doctor.snapshot import Snapshot
 
 _BOOT_ONLY = "No setting moves a CPU's own threads, timer and interrupts"
@@ -30,29 +30,29 @@ class Remedies:
     tickless: CpuSet
     command_line: str
 
-    def against(self, mover: Mover) -> Remedy:
+    def against(self, placed_by: PlacedBy) -> Remedy:
         settings = self.node.warden or Settings()
-        match mover:
-            case Mover.POD_CPUSET:
+        match placed_by:
+            case PlacedBy.POD_CPUSET:
                 return self._start() or self._partition(settings) or Remedy(_ALREADY_ON)
-            case Mover.HOST_CPUSET if not settings.isolate_host:
+            case PlacedBy.HOST_CPUSET if not settings.isolate_host:
                 return self._set("isolateHost")
-            case Mover.HOST_CPUSET:
+            case PlacedBy.HOST_CPUSET:
                 return self._start() or self._partition(settings) or Remedy(_ALREADY_ON)
-            case Mover.WORKQUEUE_MASK | Mover.IRQ_MASK if not settings.isolate_irqs:
+            case PlacedBy.WORKQUEUE_MASK | PlacedBy.IRQ_MASK if not settings.isolate_irqs:
                 return self._set("isolateIRQs")
-            case Mover.WORKQUEUE_MASK:
+            case PlacedBy.WORKQUEUE_MASK:
                 return self._start() or Remedy(_ALREADY_ON)
-            case Mover.IRQ_MASK:
+            case PlacedBy.IRQ_MASK:
                 return self._start() or self._managed_interrupts()
-            case Mover.NOTHING if self.cpus <= self.tickless:
+            case PlacedBy.NOTHING if self.cpus <= self.tickless:
                 return Remedy(f"{_BOOT_ONLY}, and nohz_full is on already.", avoidable=False)
-            case Mover.NOTHING:
+            case PlacedBy.NOTHING:
                 arguments = "the boot arguments nohz_full= and rcu_nocbs="
                 return Remedy(f"{_BOOT_ONLY}. Only {arguments} lessen them.", avoidable=False)
-            case Mover.HYPERVISOR:
+            case PlacedBy.HYPERVISOR:
                 return Remedy("No setting helps: use a machine with dedicated CPUs.", avoidable=False)
-            case Mover.UNKNOWN:
+            case PlacedBy.UNKNOWN:
                 return Remedy("Who it was is not known; the other findings say who may run there.")
 
     def _start(self) -> Remedy | None:

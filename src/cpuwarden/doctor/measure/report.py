@@ -8,11 +8,11 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.facts import VALID_PARTITIONS, UnknownError
 from cpuwarden.doctor.findings import Cause, Finding, Report, Severity, Skipped, gravest_first
 from cpuwarden.doctor.measure import watch
-from cpuwarden.doctor.measure.parties import ENDED, Mover, Party
+from cpuwarden.doctor.measure.consumers import ENDED, Consumer, PlacedBy
 from cpuwarden.doctor.measure.remedies import Remedies, Remedy
 from cpuwarden.doctor.measure.results import ContainerMeasurement, Kind, Measurement, Other, duration
 from cpuwarden.doctor.measure.watch import Watched
-from cpuwarden.doctor.snapshot import Occupant, Snapshot
+from cpuwarden.doctor.snapshot import RunningContainer, Snapshot
 from cpuwarden.linux.cgroups.mounts import read_mounts
 from cpuwarden.linux.cputime import STAT_UNIT_S, Usage, resolution, tickless_cpus, times_interrupts
 from cpuwarden.linux.filetree import FolderTree
@@ -34,16 +34,16 @@ def with_measurement(report: Report, node: Snapshot, seconds: float) -> tuple[Re
         advice = "run it on the node itself, without --machine, or in the agent's pod there"
         raise InputError("--measure needs a running machine, and this only describes one", remedy=advice)
     try:
-        if not node.occupancy.pinned:
+        if not node.placement.pinned:
             raise UnknownError("no running container has exclusive CPUs, so there is nothing to measure")
     except UnknownError as error:
         return replace(report, skipped=[*report.skipped, Skipped(Cause.CPU_TIME_TAKEN, str(error))]), None
-    watched = watch.watch(tree, node.occupancy, seconds)
+    watched = watch.watch(tree, node.placement, seconds)
     containers, notes = [], []
     faults: dict[Remedy, list[str]] = defaultdict(list)
     if watched.why_untraced:
         notes.append(f"Tasks are not told apart, because {watched.why_untraced}.")
-    for each in node.occupancy.pinned:
+    for each in node.placement.pinned:
         path = each.container.cgroup
         before, after = watched.before.usage[path], watched.after.usage[path]
         if not (before and after) or watched.before.effective[path] != watched.after.effective[path]:
@@ -70,7 +70,13 @@ def with_measurement(report: Report, node: Snapshot, seconds: float) -> tuple[Re
 
 class _Figures:
     def __init__(
-        self, node: Snapshot, tree: FolderTree, owner: Occupant, watched: Watched, before: Usage, after: Usage
+        self,
+        node: Snapshot,
+        tree: FolderTree,
+        owner: RunningContainer,
+        watched: Watched,
+        before: Usage,
+        after: Usage,
     ) -> None:
         self._owner, self._watched, self._before, self._after = owner, watched, before, after
         cpus, tickless = owner.granted, tickless_cpus(tree)
@@ -131,34 +137,34 @@ class _Figures:
         return tasks + stolen + interrupts - min(overlap, tasks)
 
     def _traced(self) -> Iterator[tuple[Other, Remedy]]:
-        totals: dict[Party, Runs] = defaultdict(Runs)
+        totals: dict[Consumer, Runs] = defaultdict(Runs)
         for trace in (self._watched.traces[cpu] for cpu in self._owner.granted):
             scale = self._watched.seconds / max(self._watched.seconds - trace.missed_ns / 1e9, 1e-9)
-            for party, runs in trace.runs.items():
-                totals[party].add(
+            for consumer, runs in trace.runs.items():
+                totals[consumer].add(
                     Runs(int(runs.total_ns * scale), round(runs.count * scale), runs.longest_ns)
                 )
-        own = [party for party in totals if party.cgroup == self._owner.container.cgroup]
-        self._own_seen_s = sum(totals.pop(party).total_ns for party in own) / 1e9
-        for party, runs in totals.items():
+        own = [consumer for consumer in totals if consumer.cgroup == self._owner.container.cgroup]
+        self._own_seen_s = sum(totals.pop(consumer).total_ns for consumer in own) / 1e9
+        for consumer, runs in totals.items():
             seconds, least = runs.total_ns / 1e9, self._resolution
-            if party == ENDED:
+            if consumer == ENDED:
                 # They may have been the container's own, as far as its cgroup counted more than was seen.
                 seconds -= seconds if self._own is None else max(self._own - self._own_seen_s, 0)
                 least = self._counted
             if seconds > least:
-                yield self._row(party, seconds, runs.count, runs.longest_ns / 1e9)
+                yield self._row(consumer, seconds, runs.count, runs.longest_ns / 1e9)
 
     def _untraced(self) -> Iterator[tuple[Other, Remedy]]:
         seconds = self._all_others or 0
         if self._interrupts_apart:
             seconds -= self._after.interrupts - self._before.interrupts
         if seconds > self._resolution:
-            yield self._row(Party(Kind.UNKNOWN, "other tasks", Mover.UNKNOWN), seconds)
+            yield self._row(Consumer(Kind.UNKNOWN, "other tasks", PlacedBy.UNKNOWN), seconds)
 
     def _not_tasks(self, ksoftirqd_s: float) -> Iterator[tuple[Other, Remedy]]:
         if self._exceeds_rounding(stolen := self._after.stolen - self._before.stolen):
-            yield self._row(Party(Kind.HYPERVISOR, "steal time", Mover.HYPERVISOR), stolen)
+            yield self._row(Consumer(Kind.HYPERVISOR, "steal time", PlacedBy.HYPERVISOR), stolen)
         before, after = self._watched.before.interrupts, self._watched.after.interrupts
         counts = sum((after[cpu] - before[cpu] for cpu in self._owner.granted), Counter[str]())
         devices = Counter({name: count for name, count in counts.items() if name.startswith("IRQ ")})
@@ -170,20 +176,22 @@ class _Figures:
             movable = devices if devices.total() * _LONGEST_INTERRUPT_S >= seconds else Counter[str]()
             named = [*movable.most_common(), *(counts - movable).most_common()][:_MOST_INTERRUPTS_NAMED]
             name = ", ".join(f"{name} ({count})" for name, count in named)
-            party = Party(Kind.INTERRUPTS, name, Mover.IRQ_MASK if movable else Mover.NOTHING)
-            yield self._row(party, seconds, counts.total())
+            consumer = Consumer(Kind.INTERRUPTS, name, PlacedBy.IRQ_MASK if movable else PlacedBy.NOTHING)
+            yield self._row(consumer, seconds, counts.total())
 
     def _exceeds_rounding(self, seconds: float) -> bool:
         return seconds > self._interrupt_resolution + STAT_UNIT_S / 2
 
     def _row(
-        self, party: Party, seconds: float, times: int | None = None, longest: float | None = None
+        self, consumer: Consumer, seconds: float, times: int | None = None, longest: float | None = None
     ) -> tuple[Other, Remedy]:
-        remedy = self._remedies.against(party.mover)
-        if party.kind is Kind.INTERRUPTS and party.mover is Mover.NOTHING and seconds:
+        remedy = self._remedies.against(consumer.placed_by)
+        if consumer.kind is Kind.INTERRUPTS and consumer.placed_by is PlacedBy.NOTHING and seconds:
             remedy = remedy._replace(text=f"{_OWN_TRAFFIC} {remedy.text}")
         longest = longest and round(longest, 6)
-        other = Other(party.kind, party.name, round(seconds, 6), times, longest, remedy.setting, remedy.text)
+        other = Other(
+            consumer.kind, consumer.name, round(seconds, 6), times, longest, remedy.setting, remedy.text
+        )
         return other, remedy
 
 

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from cpuwarden.core.cpuset import CpuSet
-from cpuwarden.doctor.measure.parties import Parties, Party, running_on
+from cpuwarden.doctor.measure.consumers import Consumer, Consumers, running_on
 from cpuwarden.doctor.measure.results import Kind
-from cpuwarden.doctor.snapshot import Occupancy, Occupant
+from cpuwarden.doctor.snapshot import Placement, RunningContainer
 from cpuwarden.linux.cgroups.mounts import CgroupMount, effective_cpus, read_mounts
 from cpuwarden.linux.cputime import Usage, read_cpu_times, read_usage
 from cpuwarden.linux.filetree import FolderTree
@@ -30,7 +30,7 @@ _MOST_CGROUPS = 1000
 class Trace:
     """One CPU's."""
 
-    runs: dict[Party, Runs] = field(default_factory=lambda: defaultdict(Runs))
+    runs: dict[Consumer, Runs] = field(default_factory=lambda: defaultdict(Runs))
     missed_ns: int = 0
 
 
@@ -63,14 +63,14 @@ def is_live(tree: FolderTree) -> bool:
         return False
 
 
-def watch(tree: FolderTree, occupancy: Occupancy, seconds: float) -> Watched:
-    mounts, pinned = read_mounts(tree), occupancy.pinned
-    with _keeping_off(occupancy.exclusive), ExitStack() as stack:
-        parties = Parties(tree, mounts, occupancy)
+def watch(tree: FolderTree, placement: Placement, seconds: float) -> Watched:
+    mounts, pinned = read_mounts(tree), placement.pinned
+    with _keeping_off(placement.exclusive), ExitStack() as stack:
+        consumers = Consumers(tree, mounts, placement)
         threads = {
             it.container.cgroup: _threads(tree, mounts["cpuset"], it.container.cgroup) for it in pinned
         }
-        rings, why_untraced = _open_rings(stack, occupancy.exclusive)
+        rings, why_untraced = _open_rings(stack, placement.exclusive)
         traces = {cpu: Trace() for cpu in rings}
         before = _read(tree, mounts, pinned)
         start_ns = time.monotonic_ns()
@@ -80,7 +80,7 @@ def watch(tree: FolderTree, occupancy: Occupancy, seconds: float) -> Watched:
             # All rings first, since identifying takes longer.
             for cpu, found in {cpu: ring.drain(end_ns) for cpu, ring in rings.items()}.items():
                 for runner, runs in found.items():
-                    traces[cpu].runs[parties.of(runner)].add(runs)
+                    traces[cpu].runs[consumers.of(runner)].add(runs)
 
         for ring in rings.values():
             ring.seen_until_ns = start_ns
@@ -96,7 +96,10 @@ def watch(tree: FolderTree, occupancy: Occupancy, seconds: float) -> Watched:
             time.sleep(_TO_GET_ON_S)
         drain()
         for cpu, ring in rings.items():
-            rest, candidates = ring.finish(end_ns), [parties.of((pid, 0)) for on, pid in running if on == cpu]
+            rest, candidates = (
+                ring.finish(end_ns),
+                [consumers.of((pid, 0)) for on, pid in running if on == cpu],
+            )
             traces[cpu].missed_ns = ring.missed_ns
             if rest and candidates:
                 traces[cpu].runs[_likeliest(candidates, cpu, pinned)].add(Runs(rest, 1, rest))
@@ -105,10 +108,10 @@ def watch(tree: FolderTree, occupancy: Occupancy, seconds: float) -> Watched:
     return Watched(seconds, before, after, waits, traces, why_untraced)
 
 
-def _likeliest(candidates: Sequence[Party], cpu: int, pinned: Sequence[Occupant]) -> Party:
+def _likeliest(candidates: Sequence[Consumer], cpu: int, pinned: Sequence[RunningContainer]) -> Consumer:
     """Several wait only behind a real-time task. In doubt, nobody is accused."""
     owners = {each.container.cgroup for each in pinned if cpu in each.granted}
-    return min(candidates, key=lambda party: (party.cgroup not in owners, party.kind is Kind.KERNEL))
+    return min(candidates, key=lambda consumer: (consumer.cgroup not in owners, consumer.kind is Kind.KERNEL))
 
 
 @contextmanager
@@ -133,7 +136,7 @@ def _open_rings(stack: ExitStack, cpus: CpuSet) -> tuple[dict[int, Switches], st
         return {}, f"perf_event_open failed: {error.strerror}{advice}"
 
 
-def _read(tree: FolderTree, mounts: Mapping[str, CgroupMount], pinned: Sequence[Occupant]) -> Reading:
+def _read(tree: FolderTree, mounts: Mapping[str, CgroupMount], pinned: Sequence[RunningContainer]) -> Reading:
     times, by_cgroup = read_cpu_times(tree), {each.container.cgroup: each for each in pinned}
     usage = {
         path: read_usage(tree, mounts, times, it.granted, path, it.pod.cgroup)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cpuwarden.core.cgroups.names import ancestors
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.doctor.measure.results import Kind
-from cpuwarden.doctor.snapshot import Occupancy
+from cpuwarden.doctor.snapshot import Placement
 from cpuwarden.linux.cgroups.mounts import CgroupMount, cgroup_of
 from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.linux.switches import Runner
@@ -23,7 +23,7 @@ _PF_NO_SETAFFINITY = 0x04000000
 _WORKER = re.compile(r"kworker/(u?\d+):.*")
 
 
-class Mover(Enum):
+class PlacedBy(Enum):
     """What decides where something runs."""
 
     POD_CPUSET = auto()
@@ -36,15 +36,15 @@ class Mover(Enum):
     UNKNOWN = auto()
 
 
-class Party(NamedTuple):
+class Consumer(NamedTuple):
     kind: Kind
     name: str
-    mover: Mover
+    placed_by: PlacedBy
     cgroup: str = ""
     """A container's."""
 
 
-ENDED = Party(Kind.UNKNOWN, "processes that ended before they were identified", Mover.UNKNOWN)
+ENDED = Consumer(Kind.UNKNOWN, "processes that ended before they were identified", PlacedBy.UNKNOWN)
 
 
 class Task(NamedTuple):
@@ -72,53 +72,53 @@ def running_on(tree: FolderTree, cpus: CpuSet) -> Iterator[tuple[int, int]]:
                 yield task.cpu, int(pid)
 
 
-class Parties:
-    def __init__(self, tree: FolderTree, mounts: Mapping[str, CgroupMount], occupancy: Occupancy) -> None:
+class Consumers:
+    def __init__(self, tree: FolderTree, mounts: Mapping[str, CgroupMount], placement: Placement) -> None:
         self._tree = tree
         self._unified = mounts["cpuset"].version == 2
         self._ids_mount = mounts["cpuset"] if self._unified else mounts.get("perf_event")
         self._paths = self._cgroup_ids()
-        self._known: dict[Runner, Party] = {}
+        self._known: dict[Runner, Consumer] = {}
         self._in_pods = {}
-        for each in occupancy.occupants:
+        for each in placement.containers:
             pod, cgroup = each.label.rpartition("/")[0], each.container.cgroup
             name = f"the pause process of {pod}" if each.container.is_pause else each.label
-            self._in_pods[cgroup] = Party(Kind.POD, name, Mover.POD_CPUSET, cgroup)
-            self._in_pods[each.pod.cgroup] = Party(Kind.POD, pod, Mover.POD_CPUSET)
+            self._in_pods[cgroup] = Consumer(Kind.POD, name, PlacedBy.POD_CPUSET, cgroup)
+            self._in_pods[each.pod.cgroup] = Consumer(Kind.POD, pod, PlacedBy.POD_CPUSET)
 
-    def of(self, runner: Runner) -> Party:
+    def of(self, runner: Runner) -> Consumer:
         if runner not in self._known:
             self._known[runner] = self._identify(*runner)
         return self._known[runner]
 
-    def _identify(self, pid: int, cgroup_id: int) -> Party:
+    def _identify(self, pid: int, cgroup_id: int) -> Consumer:
         """The id holds for a process that has ended. But on v1, only runtimes use that hierarchy."""
         if cgroup_id and self._ids_mount and cgroup_id not in self._paths:
             self._paths = {cgroup_id: "/", **self._paths, **self._cgroup_ids()}
         recorded = self._paths.get(cgroup_id, "/")
-        if party := self._in_pod(recorded):
-            return party
+        if consumer := self._in_pod(recorded):
+            return consumer
         if self._unified and recorded != "/":
-            return Party(Kind.HOST, recorded, Mover.HOST_CPUSET)
+            return Consumer(Kind.HOST, recorded, PlacedBy.HOST_CPUSET)
         task, membership = read_task(self._tree, f"/proc/{pid}"), self._tree.read(f"/proc/{pid}/cgroup")
         if task is None or not membership:
             return ENDED
         if task.flags & _PF_KTHREAD:
             return _kernel_thread(task)
         cpuset, unit = (cgroup_of(membership, name) or "/" for name in ("cpuset", "name=systemd"))
-        if party := self._in_pod(cpuset):
-            return party
+        if consumer := self._in_pod(cpuset):
+            return consumer
         # On v1 an exiting process is shown in the top cgroups, whoever it belonged to.
         if not self._unified and task.flags & _PF_EXITING:
             return ENDED
-        return Party(
-            Kind.HOST, next((it for it in (unit, cpuset) if it != "/"), task.name), Mover.HOST_CPUSET
+        return Consumer(
+            Kind.HOST, next((it for it in (unit, cpuset) if it != "/"), task.name), PlacedBy.HOST_CPUSET
         )
 
-    def _in_pod(self, cgroup: str) -> Party | None:
+    def _in_pod(self, cgroup: str) -> Consumer | None:
         known = next(filter(None, map(self._in_pods.get, (cgroup, *ancestors(cgroup)))), None)
         # A pod that has started since is known only by its cgroup.
-        return known or (Party(Kind.POD, cgroup, Mover.POD_CPUSET) if "kubepods" in cgroup else None)
+        return known or (Consumer(Kind.POD, cgroup, PlacedBy.POD_CPUSET) if "kubepods" in cgroup else None)
 
     def _cgroup_ids(self) -> dict[int, str]:
         """A cgroup's id is the inode number of its folder."""
@@ -131,10 +131,12 @@ class Parties:
         return paths
 
 
-def _kernel_thread(task: Task) -> Party:
+def _kernel_thread(task: Task) -> Consumer:
     name = _WORKER.sub(r"kworker/\1", task.name)
     if name.startswith("kworker/u"):
-        return Party(Kind.KERNEL, name, Mover.WORKQUEUE_MASK)
+        return Consumer(Kind.KERNEL, name, PlacedBy.WORKQUEUE_MASK)
     if name.startswith("irq/"):
-        return Party(Kind.KERNEL, name, Mover.IRQ_MASK)
-    return Party(Kind.KERNEL, name, Mover.NOTHING if task.flags & _PF_NO_SETAFFINITY else Mover.HOST_CPUSET)
+        return Consumer(Kind.KERNEL, name, PlacedBy.IRQ_MASK)
+    return Consumer(
+        Kind.KERNEL, name, PlacedBy.NOTHING if task.flags & _PF_NO_SETAFFINITY else PlacedBy.HOST_CPUSET
+    )

@@ -1,6 +1,6 @@
 """How each cause is worded by the kubelet, kubectl, k3s, containerd, CRI-O, Docker, runc, crun and systemd.
 
-A wording matches a line in lower case, without backslashes and with single spaces. The first sign wins.
+A wording matches a line in lower case, without backslashes and with single spaces. The first pattern wins.
 """
 
 import re
@@ -12,7 +12,7 @@ from cpuwarden.doctor.findings import GUARD, MANAGE, Cause, Severity
 
 
 @dataclass(frozen=True)
-class Sign:
+class LogPattern:
     cause: Cause
     message: str
     remedy: str
@@ -57,11 +57,11 @@ _CONTROLLER = r"(cpu|cpuset|cpuacct|memory|pids|hugetlb)"
 # A reason is a word of its own, and not a part of a pod's name.
 _REASON = r"(?<![/-]){}(?![\w=-])"
 _PLAN = "`cpuwarden plan --like-kubelet` with the node's pods says whether CPUs are the cause."
-_REFIT = findings.refit_checkpoint(checkpoint_path(None))
+_REPAIR = findings.repair_checkpoint(checkpoint_path(None))
 _CHECK_SETTINGS = "`cpuwarden doctor --config FILE` says what to change."
 
-SIGNS = (
-    Sign(
+PATTERNS = (
+    LogPattern(
         Cause.GUEST_CPUSET,
         "A cpuset was refused inside a Kata guest, whose virtual CPUs are not the host's.",
         "Upgrade Kata, so that its agent does not apply the host's CPU numbers in the guest. The node's own "
@@ -70,38 +70,36 @@ SIGNS = (
             rf"(could not run process|kata[-_ ](agent|runtime|shim)).{{0,2000}}{_CPUS}(permission|numerical)"
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.CHILD_CGROUP_BLOCKS_UPDATE,
         "A container's cpuset cannot shrink, because it has a child cgroup that still holds those CPUs. "
         "It stays on CPUs that are now exclusive.",
         findings.CHILD_CGROUP,
         _any_of(rf"{_CPUS}device or resource busy"),
     ),
-    Sign(
+    LogPattern(
         Cause.ROOT_CPUSET_IGNORED,
         "The kubelet writes CPUs that a cgroup above the container does not have: it counts the whole "
-        "machine, whatever the cpuset of its cgroupRoot or kubepods. If the pod runs under Kata, "
-        "the cause may "
-        "be in its guest instead.",
+        "machine, whatever the cpuset of its cgroupRoot or kubepods. If the pod runs under Kata, the cause "
+        "may be in its guest instead.",
         f"{GUARD}: it keeps containers on the CPUs that they can have. Or reserve the CPUs that the cgroup "
         "lacks and switch strict-cpu-reservation on; `cpuwarden doctor` on the node prints the values.",
         _any_of(rf"{_CPUS}permission denied"),
     ),
-    Sign(
+    LogPattern(
         Cause.EMPTY_CPUSET,
         "A cgroup with processes would be left with an empty cpuset. The kernel calls that `no space left on "
         "device`, though no disk is full.",
         "On cgroup v1, fill in cpuset.cpus and cpuset.mems of that cgroup and of those above it. If systemd "
-        "logged it, the unit has no AllowedCPUs= of its own: check that the container still has "
-        "its CPUs with "
-        "`cpuwarden doctor`.",
+        "logged it, the unit has no AllowedCPUs= of its own: check that the container still has its CPUs "
+        "with `cpuwarden doctor`.",
         _any_of(
             r"cpuset\.(cpus|mems)[`'\"]*: no space left",
             r"cpuset\.(cpus|mems)' attribute on .{0,2000}: no space left",
             r"/cpuset[/,]\S{0,2000}(cgroup\.procs|tasks)[`'\"]*: no space left",
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.SYSTEM_CGROUP,
         "The kubelet cannot set up the cgroup in systemCgroups, so the host's daemons stay in the "
         "root cgroup.",
@@ -114,14 +112,14 @@ SIGNS = (
             r"--system-cgroups\)? was specified",
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.RESERVED_CGROUP,
         "The kubelet cannot enforce a reservation on kubeReservedCgroup or systemReservedCgroup.",
         "Make that cgroup before the kubelet starts, on cgroup v1 in every hierarchy that the line names. "
         "Or take the reservation out of enforceNodeAllocatable.",
         _any_of(r"failed to enforce (kube|system) reserved cgroup"),
     ),
-    Sign(
+    LogPattern(
         Cause.MISSING_CONTROLLER,
         "The kubelet finds kubepods or its cgroupRoot missing, or without all the cgroup controllers that it "
         "needs: one is missing or not delegated there.",
@@ -134,13 +132,12 @@ SIGNS = (
             r"cgroup-root .{1,200} doesn.t exist",
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.MISSING_CONTROLLER,
         "A cgroup controller is missing or not delegated.",
-        "If /proc/cgroups lacks it or has it disabled, boot a kernel that has it, with "
-        "cgroup_enable=NAME. On "
-        "cgroup v1, mount it. On v2 in a container or a user's session, delegate it: Delegate=cpu cpuset io "
-        "memory pids in the unit above, such as user@.service.",
+        "If /proc/cgroups lacks it or has it disabled, boot a kernel that has it, with cgroup_enable=NAME. "
+        "On cgroup v1, mount it. On v2 in a container or a user's session, delegate it: Delegate=cpu cpuset "
+        "io memory pids in the unit above, such as user@.service.",
         _any_of(
             r"following cgroup subsystem not mounted",
             rf"failed to find {_CONTROLLER} cgroup[ ,]",
@@ -153,7 +150,7 @@ SIGNS = (
             r"error setting cgroup config.{0,2000}/cpu(set)?\.[a-z_.]+: no such file",
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.NO_ALLOCATABLE_CPU,
         "The kubelet has no CPU to give to a pod that must run. It miscounted the CPUs, or reservations and "
         "other critical pods take them all.",
@@ -167,16 +164,16 @@ SIGNS = (
             r"unable to reserve the required amount of cpus",
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.EMPTY_SHARED_POOL,
         "Exclusive pods took the whole shared pool, and the kubelet does not start on such a state file.",
-        f"To rule it out, switch strict-cpu-reservation off. {_REFIT}",
+        f"To rule it out, switch strict-cpu-reservation off. {_REPAIR}",
         _any_of(r"default cpuset cannot be empty"),
     ),
-    Sign(
+    LogPattern(
         Cause.STALE_CHECKPOINT,
         "The kubelet's CPU state file does not fit the machine or the settings any more.",
-        _REFIT,
+        _REPAIR,
         _any_of(
             r"current set of available cpus",
             r"(not all|some of strictly) reserved cpus: ",
@@ -194,7 +191,7 @@ SIGNS = (
             r"failed to run kubelet: could not initialize checkp",
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.DRIVER_MISMATCH,
         "The kubelet and the runtime do not set cgroups up in the same way.",
         findings.SAME_DRIVER,
@@ -204,13 +201,13 @@ SIGNS = (
             r"cri-o configured with \w+ cgroup manager, but",
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.SETTINGS_REFUSED,
         "The kubelet exits, because the static policy needs a CPU reservation.",
         "Set reservedSystemCPUs, or cpu in kubeReserved or systemReserved.",
         _any_of(r"static policy requires systemreserved\.cpu", r"unable to determine reserved cpu"),
     ),
-    Sign(
+    LogPattern(
         Cause.SETTINGS_REFUSED,
         "The kubelet refuses its CPU settings.",
         _CHECK_SETTINGS,
@@ -233,7 +230,7 @@ SIGNS = (
             r"failed to parse quantity .{1,80} for \"cpu\" resource",
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.SETTINGS_REFUSED,
         "The kubelet exits, because a CPU setting or a reservation in its file has the wrong type.",
         f"Put numbers and booleans in quotes there. {_CHECK_SETTINGS}",
@@ -241,23 +238,22 @@ SIGNS = (
             r"struct field kubeletconfiguration\.(reservedsystemcpus|cpu|topology|(kube|system)reserved)"
         ),
     ),
-    Sign(
+    LogPattern(
         Cause.SETTINGS_REFUSED,
-        "The kubelet exits, because it cannot set up its CPU manager, or does not know the name of "
-        "a policy or "
-        "scope. The topology and memory managers use the same words for that.",
+        "The kubelet exits, because it cannot set up its CPU manager, or does not know the name of a policy "
+        "or scope. The topology and memory managers use the same words for that.",
         _CHECK_SETTINGS,
         _any_of(r"failed to initialize cpu manager", r"failed to run kubelet: unknown (policy|scope): "),
         vague=True,
     ),
-    Sign(
+    LogPattern(
         Cause.RESIZE_REFUSED,
         "The kubelet's static policy refuses in-place resizes of a Guaranteed pod's CPUs.",
         f"Recreate the pod at its new size. To resize pinned containers live, {MANAGE}.",
         _any_of(r"resize is infeasible for guaranteed pods (alongside cpu|when cpu)"),
         Severity.WARNING,
     ),
-    Sign(
+    LogPattern(
         Cause.RESIZE_REFUSED,
         "A resize is refused or waits, because the node has too little allocatable CPU left.",
         "Ask for less, or make room on the node.",
@@ -267,7 +263,7 @@ SIGNS = (
         ),
         Severity.WARNING,
     ),
-    Sign(
+    LogPattern(
         Cause.POD_REFUSED,
         "The kubelet refused a pod for which it had too few exclusive CPUs.",
         _PLAN,
@@ -275,7 +271,7 @@ SIGNS = (
         _any_of(r"not enough cpus available to", r"due to not enough cpus", r"cpus available to satisfy req"),
         Severity.WARNING,
     ),
-    Sign(
+    LogPattern(
         Cause.POD_REFUSED,
         "The kubelet refused a pod under full-pcpus-only: its request is not whole cores, or too "
         "few are free.",
@@ -283,25 +279,24 @@ SIGNS = (
         _any_of(_REASON.format("smt ?alignment ?error")),
         Severity.WARNING,
     ),
-    Sign(
+    LogPattern(
         Cause.POD_REFUSED,
-        "The kubelet refused a pod that it could not align on NUMA nodes. The cause may be CPUs, "
-        "memory, huge "
-        "pages or devices; the message does not say which.",
+        "The kubelet refused a pod that it could not align on NUMA nodes. The cause may be CPUs, memory, "
+        "huge pages or devices; the message does not say which.",
         _PLAN,
         _any_of(
             _REASON.format("topology ?affinity ?error"), r"resources cannot be allocated with topology loc"
         ),
         Severity.WARNING,
     ),
-    Sign(
+    LogPattern(
         Cause.POD_REFUSED,
         "The kubelet refused a pod because the node's pods request more CPU than is allocatable.",
         "Lower the requests or the reservation. Static pods and pods with a nodeName bypass the scheduler.",
         _any_of(_REASON.format("outofcpu"), r"node didn.t have enough resource: cpu"),
         Severity.WARNING,
     ),
-    Sign(
+    LogPattern(
         Cause.POD_REFUSED,
         "The kubelet refused a pod for want of exclusive CPUs, memory or devices; the reason does "
         "not say which.",
@@ -310,7 +305,7 @@ SIGNS = (
         Severity.WARNING,
         vague=True,
     ),
-    Sign(
+    LogPattern(
         Cause.LOG_CUT,
         "The kubelet exits, and a pager has cut off the reason.",
         "Read the whole lines:\njournalctl -u kubelet --no-pager | cpuwarden doctor --log -",
