@@ -466,7 +466,6 @@ def test_context_and_kubeconfig_stand_on_either_side_of_the_command(cluster, tmp
         ("plan --context=prod", "leave out --context"),
         ("status --context=prod", "leave out --context"),
         ("status --node=a --cluster", "leave out --cluster"),
-        ("status --cluster --state-dir=x", "leave out --state-dir"),
         ("status --node=a --watch", "--watch draws this host's"),
         ("status --node=a -o checkpoint", "on the node itself"),
         ("plan --node=a --group=x --like-kubelet", "leave out --group and --like-kubelet"),

@@ -70,7 +70,6 @@ def status(
     elif cluster:
         from cpuwarden.cli.cluster_status import show_cluster
 
-        refuse_flags("--cluster reads the nodes' reports", state_dir=state_dir_given)
         show_cluster(kubeconfig, context, output == "json")
     elif output == "json":
         click.echo(msgspec.json.format(encode(ask_for_report(state_dir).status)))
