@@ -149,7 +149,7 @@ class Assignments:
         """The UIDs of the pods that have a degraded container."""
         return frozenset(uid for uid, assignment in self.pods.items() if assignment.shortfalls)
 
-    @property
+    @cached_property
     def shared(self) -> CpuSet:
         return self.pools.shareable - self.exclusive or self.pools.last_resort
 
