@@ -9,7 +9,8 @@ from cpuwarden.formats.state import parse_state, render_state
 from cpuwarden.linux.procfs import boot_id
 from cpuwarden.node.enforce.journal import Journal, SavedMask, UndoJournal
 from cpuwarden.runtimes.process import records
-from cpuwarden.runtimes.process.cgroups.root import Change, RootPaths, SavedRoot
+from cpuwarden.runtimes.process.cgroups.paths import RootPaths
+from cpuwarden.runtimes.process.cgroups.root import Change, SavedRoot
 from cpuwarden.runtimes.process.supervision import Attempt, Outcome, read_outcome
 from tests.support.builders import cpus
 

@@ -96,7 +96,7 @@ def test_a_second_manager_is_refused_and_so_is_one_that_finds_anothers_pods(
     assert "already manages the root cgroup" in second.output
     with_cgroups.kill()
     assert second.start().wait() == 2
-    assert "another state folder" in second.output
+    assert "another state directory" in second.output
     assert is_alive(web)
 
 

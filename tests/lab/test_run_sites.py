@@ -57,7 +57,7 @@ def test_under_systemd_it_has_a_scope_of_its_own_which_a_restart_takes_over(gues
 
         with new_warden() as stranger:
             assert stranger.start().wait() == 2
-            assert "another state folder" in stranger.output
+            assert "another state directory" in stranger.output
 
         warden.pods.remove("db")
         warden.pods.remove("web")

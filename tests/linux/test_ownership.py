@@ -4,7 +4,7 @@ import pytest
 
 from cpuwarden.core.errors import InputError
 from cpuwarden.linux.files import require_root_only
-from cpuwarden.runtimes.process.folder import ManifestFolder
+from cpuwarden.runtimes.process.directory import ManifestDirectory
 from tests.support.static_pods import StaticPods
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root distrusts other users' files")
@@ -57,7 +57,7 @@ def test_in_a_manifest_folder_each_unfit_entry_is_reported_and_the_rest_are_read
     pods.file("open").chmod(0o666)
     pods.file("loop").symlink_to("loop.yaml")
     os.mkfifo(pods.file("pipe"), 0o600)
-    folder = ManifestFolder(pods.folder)
+    folder = ManifestDirectory(pods.folder)
     assert [manifest.pod.name for manifest in folder.scan()] == ["good"]
     complaints = ("symbolic links", "other users can write", "not a regular file")
     assert all(text in problem for text, problem in zip(complaints, folder.problems, strict=True))

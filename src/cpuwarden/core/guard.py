@@ -4,7 +4,7 @@ A grant that holds is never moved, since the pod resources API reports it. Whoev
 so of two that collide the newcomer moves.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cpuwarden.core.allocator import shortages
@@ -169,7 +169,7 @@ class _Corrector:
         rivals = (it.kept for it in mates if it is not grant and {it.name, grant.name} <= concurrent)
         return self._pools.grantable - (self._held - own) - CpuSet.union(rivals)
 
-    def _in_order(self, grant: _Grant, free: CpuSet, granted: CpuSet) -> Iterator[int]:
+    def _in_order(self, grant: _Grant, free: CpuSet, granted: CpuSet) -> list[int]:
         """The kubelet hands out split cores first and then the lowest whole ones, so go the other way."""
         topology = self._pools.topology
         found = grant.report.found.get(grant.name, NO_CPUS)
@@ -184,7 +184,7 @@ class _Corrector:
             first = (cpu in found, cpu in handed_on, cpu in grant.cpus, cpu not in self._held)
             return (*first, cpu in home, cpu in granted, core <= free | grant.kept, core.lowest, cpu)
 
-        return iter(sorted(free, key=rank, reverse=True))
+        return sorted(free, key=rank, reverse=True)
 
 
 def follow_kubelet(

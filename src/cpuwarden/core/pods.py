@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 SYSTEM_CRITICAL_PRIORITY = 2_000_000_000
 ANNOTATION_PREFIX = "cpuwarden/"
+CONFIG_SOURCE = "kubernetes.io/config.source"
 KUBEVIRT_DOMAIN = "kubevirt.io/domain"
 """An annotation that every pod with one of KubeVirt's VMs has."""
 
@@ -148,6 +149,11 @@ class Pod:
 
     def container(self, name: str) -> Container | None:
         return self.containers[self.places[name]] if name in self.places else None
+
+
+def is_static(annotations: Mapping[str, str]) -> bool:
+    """Whether the kubelet has the pod from a file or a URL."""
+    return annotations.get(CONFIG_SOURCE) in ("file", "http")
 
 
 def is_sandboxing(runtime: str) -> bool:

@@ -1,6 +1,6 @@
 """The settings and state files on which kubelet 1.34 will not start, and where it goes wrong if it does."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import InputError
@@ -76,17 +76,13 @@ def checkpoint_objection(
         )
     if not strict and reserved - shared:
         return f"reserved CPUs {reserved - shared} are missing from its shared pool"
-    held = _held(entries.values())
+    held = CpuSet.union(cpus for containers in entries.values() for cpus in containers.values())
     if held & shared:
         return f"CPUs {held & shared} are both held by a container and in its shared pool"
     expected = online - reserved if strict else online
     if held | shared != expected:
         return f"it accounts for CPUs {held | shared} and the machine offers {expected}"
     return None
-
-
-def _held(pods: Iterable[Mapping[str, CpuSet]]) -> CpuSet:
-    return CpuSet.union(cpus for containers in pods for cpus in containers.values())
 
 
 def _check_reservation(topology: Topology, settings: Settings) -> None:

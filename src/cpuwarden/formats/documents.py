@@ -21,11 +21,12 @@ T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 
 STANDARD_INPUT = "-"
+MANIFEST_SUFFIXES = (".yaml", ".yml", ".json")
 
 # Each limit is far above real use, and far below what exhausts memory.
 MAX_FILE_BYTES = 64 * 2**20
 MAX_MACHINE_TEXT_BYTES = 8 * 2**20
-MAX_FOLDER_FILES = 10_000
+MAX_DIRECTORY_FILES = 10_000
 MAX_NESTING = 100
 MAX_VALUES = 2_000_000
 MAX_NUMBER_LENGTH = 64
@@ -64,19 +65,19 @@ def read_input(path: Path | str) -> str:
     return decode_text(data, source)
 
 
-def list_folder(folder: Path, *, recursive: bool = False) -> list[Path]:
-    """The files in a folder, by name. Hidden ones, such as an editor's or a ConfigMap's, are left out."""
+def list_folder(directory: Path, *, recursive: bool = False) -> list[Path]:
+    """The files in a directory, by name. Hidden ones, such as an editor's or a ConfigMap's, are left out."""
 
     def refuse(error: OSError) -> None:
         raise unreadable(error.filename, error) from error
 
     files: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if recursive and not name.startswith(".")]
+    for parent, directories, names in os.walk(directory, onerror=refuse):
+        directories[:] = [name for name in directories if recursive and not name.startswith(".")]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
-        if len(files) > MAX_FOLDER_FILES:
-            problem = f"holds more than {MAX_FOLDER_FILES:,} files"
-            raise InputError(problem, remedy="check the path", source=str(folder))
+        if len(files) > MAX_DIRECTORY_FILES:
+            problem = f"holds more than {MAX_DIRECTORY_FILES:,} files"
+            raise InputError(problem, remedy="check the path", source=str(directory))
     # A pipe would keep its reader waiting. A broken link stays, so that the reader can report it.
     return sorted(file for file in files if os.path.isfile(file) or not os.path.exists(file))
 

@@ -21,6 +21,7 @@ from cpuwarden.core.pods import (
     Resources,
     Role,
     is_sandboxing,
+    is_static,
 )
 from cpuwarden.formats.documents import convert, entry, shown, within
 from cpuwarden.formats.units import fnv1a, parse_bytes, parse_millicpu
@@ -141,7 +142,7 @@ def _build(metadata: Metadata, sent: PodObject) -> Pod:
         name=metadata.name,
         containers=tuple(containers),
         priority=by_class if spec.priority is None else spec.priority,
-        static=annotations.get("kubernetes.io/config.source") in ("file", "http"),
+        static=is_static(annotations),
         annotations=annotations,
         sandboxed=is_sandboxing(spec.runtime_class_name),
     )

@@ -1,4 +1,4 @@
-"""Manifest files, folders and watch streams as the arrivals and departures that one node would see."""
+"""Manifest files, directories and watch streams as the arrivals and departures that one node would see."""
 
 import os
 import re
@@ -16,6 +16,7 @@ from cpuwarden.core.pods import Amount, Pod, is_sandboxing
 from cpuwarden.core.refusal import Reason
 from cpuwarden.core.request import KEYS
 from cpuwarden.formats.documents import (
+    MANIFEST_SUFFIXES,
     STANDARD_INPUT,
     Count,
     convert,
@@ -92,10 +93,10 @@ def read_pod_stream(paths: Iterable[str]) -> PodStream:
 
 
 def _files(path: str) -> Iterable[Path | str]:
-    """Like `kubectl apply -f`, this does not look into a folder's folders."""
+    """Like `kubectl apply -f`, this does not look into a directory's directories."""
     if path == STANDARD_INPUT or not os.path.isdir(path):
         return [path]
-    return [file for file in list_folder(Path(path)) if file.suffix.lower() in (".yaml", ".yml", ".json")]
+    return [file for file in list_folder(Path(path)) if file.suffix.lower() in MANIFEST_SUFFIXES]
 
 
 def _no_pods(source: str, skipped: Counter[str]) -> InputError:

@@ -67,7 +67,7 @@ class Placement:
     lift_quota: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
     cpus_file: Path | None = None
-    """The host file for `CPUWARDEN_CPUS_FILE`. It is replaced by rename, so mount its folder."""
+    """The host file for `CPUWARDEN_CPUS_FILE`. It is replaced by rename, so mount its directory."""
 
 
 class Manager(Protocol):

@@ -2,8 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from concurrent.futures import Future, wait
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
+
+
+async def wait_at_most(seconds: float, awaitable: Awaitable[object]) -> None:
+    # Before Python 3.12, `asyncio.wait_for` can swallow a cancellation.
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await awaitable
 
 
 class Clock:

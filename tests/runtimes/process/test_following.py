@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from cpuwarden.runtimes.process import folder, records
+from cpuwarden.runtimes.process import directory, records
 from tests.support.eventually import eventually
 from tests.support.static_pods import is_alive
 
@@ -72,7 +72,7 @@ def has_looked(pods, running, name):
 def test_files_that_are_away_for_a_moment_restart_no_pod_and_no_finished_job(
     pods, start, monkeypatch, back_as
 ):
-    monkeypatch.setattr(folder, "_ABSENCE_S", 600)
+    monkeypatch.setattr(directory, "_ABSENCE_S", 600)
     pods.add("web")
     pods.add("job", "true", spec={"restartPolicy": "Never"})
     running = start()
@@ -88,7 +88,7 @@ def test_files_that_are_away_for_a_moment_restart_no_pod_and_no_finished_job(
 
 
 def test_a_file_that_comes_back_empty_still_holds_its_pod(pods, start, monkeypatch):
-    monkeypatch.setattr(folder, "_ABSENCE_S", 600)
+    monkeypatch.setattr(directory, "_ABSENCE_S", 600)
     pods.add("web")
     running = start()
     eventually(lambda: pods.pid("web"))
@@ -100,7 +100,7 @@ def test_a_file_that_comes_back_empty_still_holds_its_pod(pods, start, monkeypat
 
 
 def test_a_pod_that_is_taken_out_of_one_file_and_then_put_in_another_stays(pods, start, monkeypatch):
-    monkeypatch.setattr(folder, "_ABSENCE_S", 600)
+    monkeypatch.setattr(directory, "_ABSENCE_S", 600)
     pods.add("web")
     pods.add("db")
     web, db = (pods.file(name).read_text() for name in ("web", "db"))

@@ -140,7 +140,7 @@ def align(pools: Pools, demand: NumaRequest, free: int, *, fewest_sockets: bool 
         return layout.online if demand.policy is NumaPolicy.BEST_EFFORT else None
     if fewest_sockets and by_socket(pools, demand) and not demand.devices:
         sockets = fewest_nodes(((socket & free).bit_count() for socket in layout.sockets), demand.count)
-        if sockets and sockets < _sockets_spanned(pools, layout.cpus_of(nodes)):
+        if sockets and sockets < spanned(layout.sockets, layout.cpus_of(nodes)):
             tighter = search.within_sockets(sockets)
             if tighter and (not demand.policy.binding or _is_ideal(pools, demand, tighter)):
                 nodes = tighter
@@ -187,7 +187,7 @@ def is_aligned(pools: Pools, demand: NumaRequest) -> bool:
         return True
     # To the kubelet each chosen node opens its whole socket, and what it placed must not move.
     opened = by_socket(pools, demand) and not demand.devices
-    return opened and _sockets_spanned(pools, demand.tied) <= ideal_width(pools, demand)
+    return opened and spanned(pools.layout.sockets, demand.tied) <= ideal_width(pools, demand)
 
 
 def _is_ideal(pools: Pools, demand: NumaRequest, nodes: Nodes) -> bool:
@@ -199,7 +199,7 @@ def _is_ideal(pools: Pools, demand: NumaRequest, nodes: Nodes) -> bool:
         return True
     if len(nodes | devices) <= ideal_width(pools, demand):
         return True
-    sockets = _sockets_spanned(pools, pools.layout.cpus_of(nodes | devices))
+    sockets = spanned(pools.layout.sockets, pools.layout.cpus_of(nodes | devices))
     return by_socket(pools, demand) and sockets <= _fewest_sockets(pools, demand)
 
 
@@ -236,10 +236,6 @@ def by_socket(pools: Pools, demand: NumaRequest) -> bool:
         and demand.policy is not NumaPolicy.SINGLE_NUMA_NODE
         and len(pools.layout.nodes) >= len(pools.layout.sockets)
     )
-
-
-def _sockets_spanned(pools: Pools, cpus: int) -> int:
-    return spanned(pools.layout.sockets, cpus)
 
 
 def _fewest_sockets(pools: Pools, demand: NumaRequest) -> int:

@@ -8,11 +8,22 @@ from dataclasses import dataclass, field, replace
 from cpuwarden.core.cgroups.names import slice_path
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
-from cpuwarden.core.pods import KUBEVIRT_DOMAIN, Amount, Container, Pod, Qos, Resources, Role, is_sandboxing
+from cpuwarden.core.pods import (
+    ANNOTATION_PREFIX,
+    CONFIG_SOURCE,
+    KUBEVIRT_DOMAIN,
+    Amount,
+    Container,
+    Pod,
+    Qos,
+    Resources,
+    Role,
+    is_sandboxing,
+    is_static,
+)
 from cpuwarden.linux.cgroups.limits import DEFAULT_PERIOD_US, MIN_SHARES, quota_for, shares_for
 from cpuwarden.runtimes.contract import Phase
 
-CONFIG_SOURCE = "kubernetes.io/config.source"
 NO_QUOTA = -1
 
 _QOS_BY_PARENT = {"kubepods": Qos.GUARANTEED, "burstable": Qos.BURSTABLE, "besteffort": Qos.BEST_EFFORT}
@@ -91,7 +102,7 @@ def kept_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
     return {
         key: annotations[key]
         for key in annotations
-        if key.startswith("cpuwarden/") or key in (CONFIG_SOURCE, KUBEVIRT_DOMAIN)
+        if key.startswith(ANNOTATION_PREFIX) or key in (CONFIG_SOURCE, KUBEVIRT_DOMAIN)
     }
 
 
@@ -195,7 +206,7 @@ def _estimate(facts: PodFacts) -> Pod:
         sandbox.name,
         containers,
         priority=None,
-        static=sandbox.annotations.get(CONFIG_SOURCE, "api") != "api",
+        static=is_static(sandbox.annotations),
         annotations=sandbox.annotations,
         reported_qos=sandbox.qos,
     )

@@ -17,7 +17,7 @@ from cpuwarden.runtimes.cri.client import CriClient, ListedContainer, Listing, U
 from cpuwarden.runtimes.cri.pod_resources import DeviceLocator
 from cpuwarden.runtimes.cri.pods import ContainerRecord, SandboxRecord, awaits_resize
 from cpuwarden.runtimes.cri.store import PodStore, RuntimeState
-from cpuwarden.runtimes.deadline import Deadline
+from cpuwarden.runtimes.deadline import Deadline, wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -137,9 +137,7 @@ class Relister:
                     self.failed("a listing", error)
             await asyncio.sleep(min(CRI_PERIOD_S, self._period_s))
             if self.nri_attached:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._period_s - CRI_PERIOD_S):
-                        await self._wake.wait()
+                await wait_at_most(self._period_s - CRI_PERIOD_S, self._wake.wait())
 
     async def _relist(self) -> None:
         horizon, adoptions = time.monotonic() - SETTLE_S, self._adoptions
@@ -222,13 +220,9 @@ class Relister:
         return found
 
     async def _container(self, listed: ListedContainer) -> ContainerRecord | None:
-        pod, known = self.store.find(listed.id) or (None, None)
-        if (
-            pod
-            and known
-            and (
-                known.phase is Phase.EXITED or (known.phase is listed.phase and not awaits_resize(pod, known))
-            )
-        ):
+        if (found := self.store.find(listed.id)) is None:
+            return await self._cri.container(listed)
+        pod, known = found
+        if known.phase is Phase.EXITED or (known.phase is listed.phase and not awaits_resize(pod, known)):
             return known
         return await self._cri.container(listed) or known

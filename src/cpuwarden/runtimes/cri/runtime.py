@@ -71,57 +71,42 @@ class CriRuntime:
 
     @property
     def conditions(self) -> Sequence[Condition]:
-        return [Condition(kind, message) for kind, message in self._troubles()]
+        return list(self._conditions(self._relister)) if self._relister else []
 
-    def _troubles(self) -> Iterator[tuple[ConditionId, str]]:
-        relister = self._relister
-        if relister is None:
-            return
+    def _conditions(self, relister: Relister) -> Iterator[Condition]:
+        chooses_cpus = relister.store.manager.chooses_cpus
         if relister.outage:
-            yield ConditionId.RUNTIME_UNREACHABLE, relister.outage
+            yield Condition(ConditionId.RUNTIME_UNREACHABLE, relister.outage)
         elif self.name == "cri":
-            late = (
-                "is pinned"
-                if relister.store.manager.chooses_cpus
-                else "gets its CPUs to itself, or corrected,"
-            )
-            yield (
+            late = "is pinned" if chooses_cpus else "gets its CPUs to itself, or corrected,"
+            yield Condition(
                 ConditionId.NRI_OFF,
-                (
-                    f"NRI is off ({self._nri_trouble}), so a container {late} just after it starts, "
-                    "cannot be refused, and gets no CPUWARDEN_CPUS; enable NRI in the container runtime"
-                ),
+                f"NRI is off ({self._nri_trouble}), so a container {late} just after it starts, "
+                "cannot be refused, and gets no CPUWARDEN_CPUS; enable NRI in the container runtime",
             )
         elif relister.cri_trouble:
-            yield (
+            yield Condition(
                 ConditionId.CRI_UNREACHABLE,
-                (
-                    f"CRI does not answer ({relister.cri_trouble}), so an event that NRI loses is not "
-                    "made up for; give the runtime's socket with --cri-socket"
-                ),
+                f"CRI does not answer ({relister.cri_trouble}), so an event that NRI loses is not "
+                "made up for; give the runtime's socket with --cri-socket",
             )
         if relister.devices.trouble:
-            yield (
+            yield Condition(
                 ConditionId.POD_RESOURCES_UNREACHABLE,
-                (
-                    f"the kubelet's pod resources API does not answer ({relister.devices.trouble}), so CPUs "
-                    "are chosen without regard to devices and pinned memory"
-                ),
+                f"the kubelet's pod resources API does not answer ({relister.devices.trouble}), so CPUs "
+                "are chosen without regard to devices and pinned memory",
             )
-        if self._api.due and relister.store.manager.chooses_cpus:
-            yield ConditionId.PODS_NOT_LISTED, "new grants wait for the API server to list this node's pods"
+        if self._api.due and chooses_cpus:
+            message = "new grants wait for the API server to list this node's pods"
+            yield Condition(ConditionId.PODS_NOT_LISTED, message)
         if relister.foreign:
-            yield (
-                ConditionId.POD_PROBLEM,
-                "some sandboxes are not in a pod cgroup of the kubelet's, and are left alone",
-            )
+            message = "some sandboxes are not in a pod cgroup of the kubelet's, and are left alone"
+            yield Condition(ConditionId.POD_PROBLEM, message)
         if self._mounts.missing:
-            yield (
+            yield Condition(
                 ConditionId.CPUS_FILE_MISSING,
-                (
-                    f"the host has no {self._mounts.missing}, so containers get no CPUWARDEN_CPUS_FILE; "
-                    "mount the state folder at the same path as on the host"
-                ),
+                f"the host has no {self._mounts.missing}, so containers get no CPUWARDEN_CPUS_FILE; "
+                "mount the state directory at the same path as on the host",
             )
 
     def pod_changed(self, uid: str) -> None:

@@ -5,20 +5,21 @@ import logging
 import secrets
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from cpuwarden.core.errors import InputError
+from cpuwarden.core.pods import Role
 from cpuwarden.core.refusal import Refusal
-from cpuwarden.linux.cgroups.limits import Limits
-from cpuwarden.runtimes.contract import Admitter, Instance, LivePod, Phase, Placement
-from cpuwarden.runtimes.deadline import Deadline
+from cpuwarden.runtimes.contract import Instance, Phase, Placement
+from cpuwarden.runtimes.deadline import Deadline, wait_at_most
 from cpuwarden.runtimes.process import supervisor as script
-from cpuwarden.runtimes.process.cgroups.pods import CgroupManager
-from cpuwarden.runtimes.process.manifest import Manifest, RestartPolicy
-from cpuwarden.runtimes.process.records import LOG_BYTES, Records
+from cpuwarden.runtimes.process.manifest import RestartPolicy
+from cpuwarden.runtimes.process.records import LOG_BYTES
 from cpuwarden.runtimes.process.supervision import Attempt, HeldSupervisor, Outcome, Supervisor, read_outcome
+
+if TYPE_CHECKING:
+    from cpuwarden.runtimes.process.pod import PodRunner
 
 log = logging.getLogger(__name__)
 
@@ -29,48 +30,32 @@ _HEALTHY_AFTER_S = 2 * LONGEST_BACK_OFF_S
 _ENFORCE_S = 5.0
 
 
-class PodContext(Protocol):
-    """What a container needs from its pod."""
-
-    manifest: Manifest
-    manager: Admitter
-    cgroups: CgroupManager
-    records: Records
-
-    @property
-    def live(self) -> LivePod: ...
-    async def prepare_cgroup(self) -> None: ...
-    def container_limits(self, name: str) -> Limits: ...
-
-
 class _NotStarted(Exception):
     """The workload has not run, so another try is due whatever the restart policy."""
 
 
 class ContainerRunner:
-    def __init__(self, pod: PodContext, name: str, policy: RestartPolicy) -> None:
+    def __init__(self, pod: "PodRunner", name: str, role: Role) -> None:
         self.name = name
+        self.role = role
         self.instance: Instance | None = None
+        self.outcome: Outcome | None = None
         self.started = asyncio.Event()
         self._pod = pod
-        self._policy = policy
+        self._policy = pod.manifest.restart_policy.for_role(role)
         self._label = f"{pod.manifest.pod.full_name}/{name}"
+        self._status_file = pod.records.status_file(pod.manifest.pod.uid, name)
         self._supervisor: Supervisor | None = None
-        self._outcome: Outcome | None = None
         self._stopping = asyncio.Event()
         self._back_off_s = FIRST_BACK_OFF_S
 
     @property
-    def outcome(self) -> Outcome | None:
-        return self._outcome
-
-    @property
     def is_over(self) -> bool:
-        return self._outcome is not None and not self._policy.restarts_after(self._outcome.exit_code)
+        return self.outcome is not None and not self._policy.restarts_after(self.outcome.exit_code)
 
     @property
     def has_failed(self) -> bool:
-        return self._outcome is not None and self._outcome.exit_code != 0 and self.is_over
+        return self.outcome is not None and self.outcome.exit_code != 0 and self.is_over
 
     def adopt(self, survivors: Mapping[str, Supervisor]) -> None:
         """Take up where an earlier manager left off, without a word to this one."""
@@ -80,8 +65,8 @@ class ContainerRunner:
                 self._supervisor.attempt, Phase.RUNNING, self._supervisor.process.pid
             )
             self.started.set()
-        elif outcome := read_outcome(self._pod.records.status_file(self._pod.manifest.pod.uid, self.name)):
-            self._outcome = outcome
+        elif outcome := read_outcome(self._status_file):
+            self.outcome = outcome
             self.instance = replace(
                 self._describe(outcome.attempt, Phase.EXITED), exit_code=outcome.exit_code
             )
@@ -112,7 +97,7 @@ class ContainerRunner:
         began = time.monotonic()
         await supervisor.ended()
         self._supervisor = None
-        self._outcome = outcome = supervisor.finish()
+        self.outcome = outcome = supervisor.finish()
         if time.monotonic() - began > _HEALTHY_AFTER_S:
             self._back_off_s = FIRST_BACK_OFF_S
         message = ": ".join(filter(None, (f"exited with code {outcome.exit_code}", outcome.message)))
@@ -126,22 +111,20 @@ class ContainerRunner:
         delay_s, self._back_off_s = self._back_off_s, min(2 * self._back_off_s, LONGEST_BACK_OFF_S)
         message = "; ".join(filter(None, (last.message, f"back-off: starts again after {delay_s:g} s")))
         self._report(replace(last, message=message))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(delay_s):
-                await self._stopping.wait()
+        await wait_at_most(delay_s, self._stopping.wait())
 
     async def _start(self) -> None:
         attempt = Attempt(
-            self._pod.records.status_file(self._pod.manifest.pod.uid, self.name),
+            self._status_file,
             instance_id=f"{self.name}-{secrets.token_hex(6)}",
-            restarts=self._outcome.attempt.restarts + 1 if self._outcome else 0,
+            restarts=self.outcome.attempt.restarts + 1 if self.outcome else 0,
         )
         held = None
         try:
             has_room = self._pod.records.make_room(self._pod.manifest, self.name)
             if not has_room and self._pod.manifest.restart_policy is not RestartPolicy.ALWAYS:
                 # With no record of this run, a crash would lead to a second.
-                raise _NotStarted("the state folder's disk is full, so its run cannot be recorded; free some")
+                raise _NotStarted("the state directory's disk is full, so its run cannot be saved; free some")
             held = HeldSupervisor(attempt)
             await held.ready()
             orders = await self._create(held)

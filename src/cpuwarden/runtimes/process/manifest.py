@@ -12,7 +12,7 @@ from enum import StrEnum
 from typing import Any
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.core.pods import Pod
+from cpuwarden.core.pods import Pod, Role
 from cpuwarden.formats.documents import Count, convert, dig, load_documents, shown, within
 from cpuwarden.formats.pods import Part, pod_from_object
 from cpuwarden.runtimes.process.command import Command, ContainerSpec, Security, read_command
@@ -39,6 +39,12 @@ class RestartPolicy(StrEnum):
     ALWAYS = "Always"
     ON_FAILURE = "OnFailure"
     NEVER = "Never"
+
+    def for_role(self, role: Role) -> "RestartPolicy":
+        """A container's policy in a pod that has this one."""
+        if role is Role.SIDECAR:
+            return RestartPolicy.ALWAYS
+        return RestartPolicy.ON_FAILURE if role is Role.INIT and self is RestartPolicy.ALWAYS else self
 
     def restarts_after(self, exit_code: int) -> bool:
         return self is RestartPolicy.ALWAYS or (self is RestartPolicy.ON_FAILURE and exit_code != 0)

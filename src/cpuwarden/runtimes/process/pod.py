@@ -10,7 +10,7 @@ from cpuwarden.linux.cgroups.limits import Limits, container_limits, pod_limits
 from cpuwarden.runtimes.contract import Admitter, Instance, LivePod, Phase
 from cpuwarden.runtimes.process.cgroups.pods import CgroupManager
 from cpuwarden.runtimes.process.container import ContainerRunner
-from cpuwarden.runtimes.process.manifest import Manifest, RestartPolicy
+from cpuwarden.runtimes.process.manifest import Manifest
 from cpuwarden.runtimes.process.records import Records
 from cpuwarden.runtimes.process.supervision import Supervisor
 
@@ -27,10 +27,7 @@ class PodRunner:
     settings: Settings
 
     def __post_init__(self) -> None:
-        self._roles = {container.name: container.role for container in self.manifest.pod.containers}
-        self._containers = [
-            ContainerRunner(self, name, self._policy(role)) for name, role in self._roles.items()
-        ]
+        self._containers = [ContainerRunner(self, it.name, it.role) for it in self.manifest.pod.containers]
         self._over = asyncio.Event()
         self._resume_at = 0
         self.ran_to_its_end = False
@@ -54,10 +51,9 @@ class PodRunner:
 
     def adopt(self, survivors: Mapping[str, Supervisor]) -> bool:
         """Whether there was anything to take over, and all of it is where this pod belongs."""
+        pod = self.manifest.pod
         for name, supervisor in survivors.items():
-            if name not in self._roles or not self.cgroups.is_in_place(
-                self.manifest.pod, supervisor.process.pid
-            ):
+            if name not in pod.places or not self.cgroups.is_in_place(pod, supervisor.process.pid):
                 return False
         for index, container in enumerate(self._containers):
             container.adopt(survivors)
@@ -101,28 +97,21 @@ class PodRunner:
 
     def container_limits(self, name: str) -> Limits:
         pod = self.manifest.pod
-        usual = container_limits(next(each for each in pod.containers if each.name == name), self.settings)
+        usual = container_limits(pod.containers[pod.places[name]], self.settings)
         return replace(usual, quota_us=self.manager.quotas(pod.uid).get(name, usual.quota_us))
 
     def _pod_limits(self) -> Limits:
         usual = pod_limits(self.manifest.pod, self.settings)
         return replace(usual, quota_us=None) if self.manager.quotas(self.manifest.pod.uid) else usual
 
-    def _policy(self, role: Role) -> RestartPolicy:
-        if role is Role.SIDECAR:
-            return RestartPolicy.ALWAYS
-        if role is Role.INIT and self.manifest.restart_policy is RestartPolicy.ALWAYS:
-            return RestartPolicy.ON_FAILURE
-        return self.manifest.restart_policy
-
     def _with_role(self, *roles: Role) -> list[ContainerRunner]:
-        return [container for container in self._containers if self._roles[container.name] in roles]
+        return [container for container in self._containers if container.role in roles]
 
     async def _run_in_order(self, group: asyncio.TaskGroup) -> None:
         """The containers' tasks belong to `group`, so cancelling this only keeps more from starting."""
         apps = []
         for index, container in enumerate(self._containers):
-            role = self._roles[container.name]
+            role = container.role
             is_past = index < self._resume_at
             if role is Role.INIT and is_past:
                 continue

@@ -1,4 +1,4 @@
-"""What the runtime keeps in the state folder. It may be missing, stale or corrupt.
+"""What the runtime keeps in the state directory. It may be missing, stale or corrupt.
 
 site.json                          where the cgroups are, and what was made for them
 pods/UID/pod.json                  the manifest that the pod runs from
@@ -71,53 +71,53 @@ def load(path: Path, kind: type[T]) -> T | None:
 
 class Records:
     def __init__(self, state_dir: Path) -> None:
-        # Supervisors are recognised by this path, so it must be the same however the folder was named.
+        # Supervisors are recognised by this path, so it must be the same however the directory was named.
         state_dir = state_dir.resolve()
         self.root_file = state_dir / "site.json"
-        self.pods_folder = state_dir / "pods"
-        self._logs_folder = state_dir / "logs"
+        self.pods_dir = state_dir / "pods"
+        self._logs_dir = state_dir / "logs"
 
     def uids(self) -> list[str]:
-        return _names_in(self.pods_folder)
+        return _names_in(self.pods_dir)
 
     def refuse_newer_formats(self) -> None:
         """To carry on without such a record would be to run its job again, and then to delete it."""
-        for path in self.pods_folder.glob("*/pod.json"):
+        for path in self.pods_dir.glob("*/pod.json"):
             load(path, _SavedPod)
-        for path in self.pods_folder.glob("*/*.status"):
+        for path in self.pods_dir.glob("*/*.status"):
             with suppress(OSError, ValueError):
                 version = int(path.read_bytes().partition(b" ")[0])
                 if version > supervisor.STATUS_VERSION:
                     raise NewerFormatError(path, version, supervisor.STATUS_VERSION)
 
     def save_pod(self, manifest: Manifest) -> None:
-        folder = self.pods_folder / manifest.pod.uid
-        _make_private(folder)
-        save(folder / "pod.json", _saved(manifest))
+        directory = self.pods_dir / manifest.pod.uid
+        _make_private(directory)
+        save(directory / "pod.json", _saved(manifest))
 
     def make_room(self, manifest: Manifest, container: str) -> bool:
         """Take the disk space that recording a container's run needs. False if the disk is full."""
-        folder = self.pods_folder / manifest.pod.uid
+        directory = self.pods_dir / manifest.pod.uid
         try:
-            for each in (self.pods_folder, folder):
+            for each in (self.pods_dir, directory):
                 each.mkdir(mode=0o700, exist_ok=True)
-            if not (folder / "pod.json").exists():
-                _write(folder / "pod.json", _saved(manifest))
-            (folder / f"{container}.status.new").write_bytes(b" " * supervisor.STATUS_BYTES)
+            if not (directory / "pod.json").exists():
+                _write(directory / "pod.json", _saved(manifest))
+            (directory / f"{container}.status.new").write_bytes(b" " * supervisor.STATUS_BYTES)
         except (OSError, ValueError, OverflowError) as error:
             return getattr(error, "errno", None) not in _NO_ROOM
         return True
 
     def ran_without_record(self, uid: str) -> bool:
         """Whether `pod.json` is lost, although a container of the pod has run since the last boot."""
-        folder = self.pods_folder / uid
+        directory = self.pods_dir / uid
         booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        return not os.path.exists(folder / "pod.json") and any(
-            status.lstat().st_mtime > booted_at for status in folder.glob("*.status")
+        return not os.path.exists(directory / "pod.json") and any(
+            status.lstat().st_mtime > booted_at for status in directory.glob("*.status")
         )
 
     def load_pod(self, uid: str) -> Manifest | None:
-        saved = load(self.pods_folder / uid / "pod.json", _SavedPod)
+        saved = load(self.pods_dir / uid / "pod.json", _SavedPod)
         try:
             manifest = saved and read_manifest(saved.document, os.fsdecode(saved.source))
         except InputError as error:
@@ -126,43 +126,43 @@ class Records:
         return manifest if manifest and manifest.pod.uid == uid else None
 
     def forget_pod(self, uid: str) -> None:
-        shutil.rmtree(self.pods_folder / uid, ignore_errors=True)
+        shutil.rmtree(self.pods_dir / uid, ignore_errors=True)
 
     def status_file(self, uid: str, container: str) -> Path:
-        return self.pods_folder / uid / f"{container}.status"
+        return self.pods_dir / uid / f"{container}.status"
 
     def log_file(self, pod: Pod, container: str) -> Path:
-        folder = self._log_folder(pod)
-        _make_private(folder)
-        return folder / f"{container}.log"
+        directory = self._log_dir(pod)
+        _make_private(directory)
+        return directory / f"{container}.log"
 
     def prune_logs(self, present: Collection[Pod]) -> None:
         """Keep the logs of the pods that are present, and of the latest to have left."""
-        in_use = {self._log_folder(pod).name for pod in present}
-        departed = [self._logs_folder / name for name in _names_in(self._logs_folder) if name not in in_use]
+        in_use = {self._log_dir(pod).name for pod in present}
+        departed = [self._logs_dir / name for name in _names_in(self._logs_dir) if name not in in_use]
         if len(departed) > DEPARTED_LOGS_KEPT:
             with suppress(OSError):
-                departed.sort(key=lambda folder: folder.stat().st_mtime)
-                for folder in departed[:-DEPARTED_LOGS_KEPT]:
-                    shutil.rmtree(folder, ignore_errors=True)
+                departed.sort(key=lambda directory: directory.stat().st_mtime)
+                for directory in departed[:-DEPARTED_LOGS_KEPT]:
+                    shutil.rmtree(directory, ignore_errors=True)
 
-    def _log_folder(self, pod: Pod) -> Path:
-        return self._logs_folder / f"{pod.namespace}_{pod.name}"[:_MAX_FILE_NAME]
+    def _log_dir(self, pod: Pod) -> Path:
+        return self._logs_dir / f"{pod.namespace}_{pod.name}"[:_MAX_FILE_NAME]
 
 
 def _saved(manifest: Manifest) -> _SavedPod:
     return _SavedPod(os.fsencode(manifest.source), dict(manifest.document))
 
 
-def _make_private(folder: Path) -> None:
-    """Manifests and logs can hold secrets. A failure shows when the folder is used."""
+def _make_private(directory: Path) -> None:
+    """Manifests and logs can hold secrets. A failure shows when the directory is used."""
     with suppress(OSError):
-        folder.parent.mkdir(mode=0o700, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
+        directory.parent.mkdir(mode=0o700, exist_ok=True)
+        directory.mkdir(mode=0o700, exist_ok=True)
 
 
-def _names_in(folder: Path) -> list[str]:
+def _names_in(directory: Path) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        return sorted(os.listdir(directory))
     except OSError:
         return []

@@ -1,4 +1,4 @@
-"""Keeps the pods that run in step with the manifest folder, and takes over those of a manager that died."""
+"""Keeps the running pods in step with their manifests, and takes over those of a manager that died."""
 
 import asyncio
 import logging
@@ -6,7 +6,6 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from cpuwarden.core.errors import WardenError
@@ -15,8 +14,9 @@ from cpuwarden.core.pods import Amount, Pod
 from cpuwarden.core.settings import Settings
 from cpuwarden.linux.cgroups.limits import node_limits
 from cpuwarden.runtimes.contract import Admitter, LivePod, Phase
+from cpuwarden.runtimes.deadline import wait_at_most
 from cpuwarden.runtimes.process.cgroups.root import CgroupRoot
-from cpuwarden.runtimes.process.folder import ManifestFolder
+from cpuwarden.runtimes.process.directory import ManifestDirectory
 from cpuwarden.runtimes.process.manifest import Manifest
 from cpuwarden.runtimes.process.pod import PodRunner
 from cpuwarden.runtimes.process.records import Records
@@ -39,7 +39,7 @@ class ProcessRuntime:
 
     def __init__(
         self,
-        folder: Path,
+        directory: Path,
         root: CgroupRoot,
         settings: Settings,
         allocatable: Amount,
@@ -47,7 +47,7 @@ class ProcessRuntime:
         exit_when_done: bool = False,
     ) -> None:
         _require_pidfd()
-        self._folder = ManifestFolder(folder)
+        self._directory = ManifestDirectory(directory)
         self._root = root
         self._cgroups = root.pods
         self._settings = settings
@@ -123,7 +123,7 @@ class ProcessRuntime:
 
     async def _serve(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
-            endless = [self._folder.watch(self._rescan_soon), self._apply_limits()]
+            endless = [self._directory.watch(self._rescan_soon), self._apply_limits()]
             tasks = [self._tasks.create_task(each) for each in endless]
             try:
                 await self._adopt()
@@ -139,10 +139,10 @@ class ProcessRuntime:
     async def _adopt(self) -> None:
         """Take over each pod that can be. All else that was left is ended and removed."""
         saved = {uid: manifest for uid in self._records.uids() if (manifest := self._records.load_pod(uid))}
-        self._folder.remember(saved.values())
-        wanted = {manifest.pod.uid: manifest for manifest in self._folder.scan(saved.values())}
+        self._directory.remember(saved.values())
+        wanted = {manifest.pod.uid: manifest for manifest in self._directory.scan(saved.values())}
         survivors: dict[str, dict[str, Supervisor]] = defaultdict(dict)
-        for attempt, process in find_supervisors(self._records.pods_folder).items():
+        for attempt, process in find_supervisors(self._records.pods_dir).items():
             if supervisor := Supervisor.adopt(attempt, process):
                 survivors[attempt.status_file.parent.name][attempt.status_file.stem] = supervisor
         live, strays = [], []
@@ -186,30 +186,27 @@ class ProcessRuntime:
         now = time.monotonic()
         if now >= self._rescan_at:
             started = [runner.manifest for runner in (*self._active.values(), *self._finished.values())]
-            self._wanted = {manifest.pod.uid: manifest for manifest in self._folder.scan(started)}
-            self._rescan_at = min([now + self._settings.reconcile_period_s, *self._folder.awaited.values()])
+            self._wanted = {manifest.pod.uid: manifest for manifest in self._directory.scan(started)}
+            self._rescan_at = min(
+                [now + self._settings.reconcile_period_s, *self._directory.awaited.values()]
+            )
             self._pods_to_limit.update(self._active)
         if self._stopping:
             self._follow({}, awaited={})
         else:
-            self._follow(self._wanted, self._folder.awaited)
+            self._follow(self._wanted, self._directory.awaited)
         self._limits_due.set()
         if self._active or not (self._stopping or self._exit_when_done):
-            await self._pause(self._rescan_at - now)
+            await wait_at_most(self._rescan_at - now, self._wake.wait())
             return False
         deadline = now + _ADMISSION_PATIENCE_S
         while self._waiting and not self._active and time.monotonic() < deadline:
             self._wake.clear()
-            await self._pause(deadline - time.monotonic())
+            await wait_at_most(deadline - time.monotonic(), self._wake.wait())
         if not self._active and not self._stopping:
             unplaced = [f"pod {each.pod.full_name} was never admitted" for each in self._waiting.values()]
             self.failures = [*self._problems(), *unplaced]
         return not self._active
-
-    async def _pause(self, timeout_s: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await self._wake.wait()
 
     def _rescan_soon(self) -> None:
         self._rescan_at = 0.0
@@ -295,7 +292,7 @@ class ProcessRuntime:
             for runner in self._finished.values()
             if runner.failure
         ]
-        return [*self._folder.problems, *failed]
+        return [*self._directory.problems, *failed]
 
 
 def _require_pidfd() -> None:

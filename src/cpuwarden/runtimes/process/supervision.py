@@ -14,6 +14,7 @@ from pathlib import Path
 
 from cpuwarden.linux import procfs
 from cpuwarden.linux.procfs import ProcessId
+from cpuwarden.runtimes.deadline import wait_at_most
 from cpuwarden.runtimes.process import supervisor as script
 
 KILLED = 128 + signal.SIGKILL
@@ -63,13 +64,9 @@ class Supervisor:
     async def stop(self, deadline: float) -> None:
         """SIGTERM now, and SIGKILL at `deadline` on the event loop's clock."""
         self.send(script.STOP)
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                await self.ended()
+        await wait_at_most(deadline - asyncio.get_running_loop().time(), self.ended())
         self.send(script.KILL)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_KILL_PATIENCE_S):
-                await self.ended()
+        await wait_at_most(_KILL_PATIENCE_S, self.ended())
         self.send(signal.SIGKILL)
 
     def finish(self) -> Outcome:
@@ -158,8 +155,8 @@ def read_outcome(status_file: Path) -> Outcome | None:
         return None
 
 
-def find_supervisors(pods_folder: Path) -> dict[Attempt, ProcessId]:
-    """The live supervisors of a state folder.
+def find_supervisors(pods_dir: Path) -> dict[Attempt, ProcessId]:
+    """The live supervisors of a state directory.
 
     They are known by their command lines, not by saved pids, so neither a reused pid nor a lost or
     unwritten record can mislead.
@@ -170,7 +167,7 @@ def find_supervisors(pods_folder: Path) -> dict[Attempt, ProcessId]:
         # A workload that has not yet executed its program has the same command line, but leads no session.
         if stat.session == stat.pid and not stat.zombie:
             attempt = _attempt_of(procfs.command_line(stat.pid))
-            is_here = attempt is not None and attempt.status_file.parent.parent == pods_folder
+            is_here = attempt is not None and attempt.status_file.parent.parent == pods_dir
             if attempt and is_here and procfs.real_uid(stat.pid) == os.getuid():
                 found[attempt] = ProcessId(stat.pid, stat.start_ticks, boot_id)
     return found

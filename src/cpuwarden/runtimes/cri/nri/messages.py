@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from cpuwarden.core.cpuset import CpuSet
+from cpuwarden.core.pods import is_static
 from cpuwarden.linux.filetree import under_root
 from cpuwarden.runtimes.contract import Phase, Placement
 from cpuwarden.runtimes.cri.pods import (
-    CONFIG_SOURCE,
     NO_QUOTA,
     CgroupValues,
     ContainerRecord,
@@ -20,7 +20,7 @@ from cpuwarden.runtimes.cri.pods import (
 from cpuwarden.runtimes.cri.proto import nri_pb2
 
 # At the top, because a mount point cannot be made beneath a pod's own read-only volume, such as /run.
-_CPUS_FOLDER = "/.cpuwarden"
+_CPUS_DIR = "/.cpuwarden"
 
 _PHASES = {
     nri_pb2.CONTAINER_PAUSED: Phase.RUNNING,
@@ -62,7 +62,7 @@ def cpuset(resources: nri_pb2.LinuxResources) -> CpuSet:
 def may_need_cpus(request: nri_pb2.EventRequest) -> bool:
     """From the request alone, for when all else has failed. Critical pods are never held up."""
     sandbox, shares = sandbox_record(request.pod), request.container.linux.resources.cpu.shares.value
-    critical = sandbox.namespace == "kube-system" or sandbox.annotations.get(CONFIG_SOURCE, "api") != "api"
+    critical = sandbox.namespace == "kube-system" or is_static(sandbox.annotations)
     return sandbox.may_be_pinned and shares % 1024 == 0 < shares and not critical
 
 
@@ -76,10 +76,10 @@ def creation_reply(placement: Placement, cpus_file: Path | None) -> nri_pb2.Crea
     _set_cpu(reply.adjust.linux.resources, placement)
     env = dict(placement.env)
     if cpus_file:
-        env["CPUWARDEN_CPUS_FILE"] = f"{_CPUS_FOLDER}/{cpus_file.name}"
+        env["CPUWARDEN_CPUS_FILE"] = f"{_CPUS_DIR}/{cpus_file.name}"
         options = ["bind", "ro", "nosuid", "nodev", "noexec"]
         source = str(cpus_file.parent)
-        reply.adjust.mounts.add(destination=_CPUS_FOLDER, type="bind", source=source, options=options)
+        reply.adjust.mounts.add(destination=_CPUS_DIR, type="bind", source=source, options=options)
     for key, value in env.items():
         reply.adjust.env.add(key=key, value=value)
     return reply

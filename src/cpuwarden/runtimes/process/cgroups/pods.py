@@ -14,9 +14,11 @@ from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.pods import Pod, Qos
 from cpuwarden.core.settings import CgroupDriver
 from cpuwarden.linux import procfs
+from cpuwarden.linux.cgroups.cpuset import read_cpus
 from cpuwarden.linux.cgroups.fs import (
     Cgroups,
     Hierarchy,
+    children_of,
     make_cgroup,
     missing_controllers,
     processes_in,
@@ -125,7 +127,7 @@ class CgroupManager:
         if not path:
             return
         self._make(path, cpus)
-        if cpus and CpuSet.parse(self._cgroups.cpuset.read(path, "cpuset.cpus")) != cpus:
+        if cpus and read_cpus(self._cgroups, path) != cpus:
             self._cgroups.cpuset.write(path, "cpuset.cpus", str(cpus))
         write_limits(self._cgroups, path, limits)
         for hierarchy in self._hierarchies:
@@ -220,18 +222,11 @@ class CgroupManager:
                     hierarchy.remove(cgroup)
 
     def _children(self, paths: Collection[str]) -> set[str]:
-        return {child for each in self._hierarchies for path in paths for child in _children(each, path)}
-
-
-def _children(hierarchy: Hierarchy, path: str) -> list[str]:
-    try:
-        return hierarchy.children(path)
-    except FileNotFoundError:
-        return []
+        return {child for each in self._hierarchies for path in paths for child in children_of(each, path)}
 
 
 def _leaves_first(hierarchy: Hierarchy, top: str) -> Iterator[str]:
     found = [top]
     for path in found:
-        found.extend(_children(hierarchy, path))
+        found.extend(children_of(hierarchy, path))
     return reversed(found)

@@ -1,4 +1,4 @@
-"""The manifest folder: what it asks for now, and when to look again."""
+"""The manifest directory: what it asks for now, and when to look again."""
 
 import asyncio
 import logging
@@ -12,13 +12,12 @@ from pathlib import Path
 from asyncinotify import Inotify, Mask
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.documents import read_input, unreadable
+from cpuwarden.formats.documents import MANIFEST_SUFFIXES, read_input, unreadable
 from cpuwarden.linux.files import require_root_only
 from cpuwarden.runtimes.process.manifest import Manifest, read_manifests
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = (".yaml", ".yml", ".json")
 _ENTRY_EVENTS = Mask.CLOSE_WRITE | Mask.MOVE | Mask.DELETE
 _EVENTS = _ENTRY_EVENTS | Mask.CREATE | Mask.MODIFY | Mask.ATTRIB | Mask.DELETE_SELF | Mask.MOVE_SELF
 _SETTLE_S = 0.1
@@ -35,7 +34,7 @@ class _File:
     text: str | None = None
 
 
-class ManifestFolder:
+class ManifestDirectory:
     """`path` may also be a single file, as the kubelet's `staticPodPath` may."""
 
     def __init__(self, path: Path) -> None:
@@ -44,13 +43,14 @@ class ManifestFolder:
         self._open_for_writing: set[str] = set()
         self._absent_until: dict[str, float] = {}
         self.awaited: dict[str, float] = {}
-        """The started pods that have only just gone from the folder, and when they will count as removed."""
+        """The started pods whose manifests have only just gone, and when they will count as removed."""
         self.problems: list[str] = []
         try:
             self._is_file = not os.path.isdir(os.path.realpath(path, strict=True))
             require_root_only(path, may_be_sticky=True)
         except OSError as error:
             raise unreadable(str(path), error) from error
+        self._watched = self._path.parent if self._is_file else self._path
 
     def remember(self, manifests: Iterable[Manifest]) -> None:
         """Take adopted pods as their files' last good content."""
@@ -89,9 +89,9 @@ class ManifestFolder:
     async def watch(self, on_change: Callable[[], None]) -> None:
         """Call back soon after each change, until cancelled."""
         while True:
-            # inotify fails when the folder is missing or the user has no watches left.
+            # inotify fails when the directory is missing or the user has no watches left.
             with suppress(OSError), Inotify() as inotify:
-                inotify.add_watch(self._path.parent if self._is_file else self._path, _EVENTS)
+                inotify.add_watch(self._watched, _EVENTS)
                 on_change()
                 await self._follow(inotify, on_change)
             self._open_for_writing.clear()
@@ -118,11 +118,10 @@ class ManifestFolder:
     def _is_manifest(self, name: str) -> bool:
         if self._is_file:
             return name == self._path.name
-        return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+        return name.lower().endswith(MANIFEST_SUFFIXES) and not name.startswith(".")
 
     def _list(self) -> list[Path]:
-        folder = self._path.parent if self._is_file else self._path
-        return [folder / name for name in sorted(os.listdir(folder)) if self._is_manifest(name)]
+        return [self._watched / name for name in sorted(os.listdir(self._watched)) if self._is_manifest(name)]
 
     def _read(self, path: Path) -> _File:
         before = self._files.get(str(path), _File())
@@ -143,7 +142,7 @@ def _trusted_text(path: Path) -> str:
         raise unreadable(str(path), error) from error
     # Opening a named pipe would wait for ever.
     if not os.path.isfile(path):
-        raise InputError("is not a regular file", remedy="move it out of the folder", source=str(path))
+        raise InputError("is not a regular file", remedy="move it out of the directory", source=str(path))
     return read_input(path)
 
 
