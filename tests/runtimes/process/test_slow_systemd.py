@@ -1,4 +1,4 @@
-"""While systemd takes its time over a job, the event loop goes on."""
+"""While systemd takes its time over a job, the event loop goes on, and what the job undoes is put back."""
 
 import threading
 
@@ -20,6 +20,7 @@ class SlowSystemd:
 
     def __init__(self):
         self.slow = None
+        self.limited = []
         self.busy, self.go = threading.Event(), threading.Event()
 
     def __getattr__(self, method):
@@ -27,6 +28,8 @@ class SlowSystemd:
             if method == self.slow:
                 self.busy.set()
                 assert self.go.wait(60)
+            if method == "set_limits":
+                self.limited.append(arguments[0])
 
         return call
 
@@ -37,16 +40,21 @@ def systemd():
 
 
 @pytest.fixture
-def running(start, systemd):
+def root(systemd):
     with cgroups_of_its_own() as folders:
         cgroups = Cgroups(1, {name: MountedHierarchy(str(folder)) for name, folder in folders.items()})
         names = CgroupNames(CgroupDriver.SYSTEMD, "/")
         manager = CgroupManager(cgroups, names, systemd)
         manager.create_kubepods(None)
-        running = start(root=CgroupRoot(cgroups, names, pods=manager))
-        yield running
-        systemd.go.set()
-        running.stop()
+        yield CgroupRoot(cgroups, names, pods=manager)
+
+
+@pytest.fixture
+def running(root, start, systemd):
+    running = start(root=root)
+    yield running
+    systemd.go.set()
+    running.stop()
 
 
 @pytest.mark.parametrize("method", ["start_slice", "start_scope", "set_limits", "stop_unit"])
@@ -71,3 +79,22 @@ def test_a_container_is_told_the_cpus_that_it_has_once_systemd_is_done(pods, run
     running.manager.placement = Placement(None, env={"CPUWARDEN_CPUS": "2"})
     systemd.go.set()
     assert eventually(lambda: pods.read("told")) == "2\n"
+
+
+def test_the_first_pass_comes_after_the_nodes_limits_since_systemd_erases_cpusets_with_them(
+    root, start, systemd
+):
+    limited_before = []
+    start(root=root, synchronize=lambda pods: limited_before.append(set(systemd.limited)))
+    assert eventually(lambda: limited_before) == [
+        {"kubepods.slice", "kubepods-burstable.slice", "kubepods-besteffort.slice"}
+    ]
+
+
+def test_a_pass_follows_a_containers_new_limits_for_the_same_reason(pods, running, systemd):
+    limited_before = []
+    running.manager.update_pod = lambda live: limited_before.append(set(systemd.limited))
+    pods.add("db", cpu=1)
+    eventually(lambda: limited_before)
+    pods.add("db", cpu=2)
+    eventually(lambda: any(unit.endswith(".scope") for unit in limited_before[-1]))

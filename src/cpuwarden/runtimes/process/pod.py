@@ -86,14 +86,15 @@ class PodRunner:
         await self.cgroups.create_pod(self.manifest.pod, self._pod_limits())
         await self.apply_limits()
 
-    async def apply_limits(self) -> None:
+    async def apply_limits(self) -> bool:
+        """Returns whether systemd was given new limits for any container."""
         pod = self.manifest.pod
         running = {
             instance.cgroup: self.container_limits(instance.name)
             for instance in self.instances
             if instance.phase is not Phase.EXITED
         }
-        await self.cgroups.limit_pod(pod, self._pod_limits(), running)
+        return await self.cgroups.limit_pod(pod, self._pod_limits(), running)
 
     def container_limits(self, name: str) -> Limits:
         pod = self.manifest.pod

@@ -170,11 +170,14 @@ class ProcessRuntime:
                     group.create_task(supervisor.stop(time.monotonic() + _STRAY_GRACE_S))
         for uid in strays:
             self._records.forget_pod(uid)
+        pods = [runner.manifest.pod for runner in live]
         instances = [each for runner in live for each in runner.instances]
         running = [each.cgroup for each in instances if each.phase is Phase.RUNNING]
         async with asyncio.TaskGroup() as group:
-            for path in self._cgroups.leftovers([runner.manifest.pod for runner in live], running):
+            for path in self._cgroups.leftovers(pods, running):
                 group.create_task(self._cgroups.destroy(path))
+        # Along with limits systemd writes the cpusets that it knows, which would undo the first pass.
+        await self._cgroups.limit_node(node_limits(self._allocatable), pods)
         for runner in live:
             log.info("adopted %s", runner.manifest.pod.full_name)
             self._launch(runner)
@@ -257,8 +260,11 @@ class ProcessRuntime:
             pods = [runner.manifest.pod for runner in self._active.values()]
             await self._cgroups.limit_node(node_limits(self._allocatable), pods)
             while self._pods_to_limit:
-                if runner := self._active.get(self._pods_to_limit.pop()):
-                    await runner.apply_limits()
+                uid = self._pods_to_limit.pop()
+                runner = self._active.get(uid)
+                if runner and await runner.apply_limits() and self._active.get(uid) is runner:
+                    # On Linux 7 systemd has just emptied their cpusets, and a report leads to a pass.
+                    self._manager.update_pod(runner.live)
 
     def _runner(self, manifest: Manifest) -> PodRunner:
         return PodRunner(manifest, self._manager, self._cgroups, self._records, self._settings)

@@ -142,7 +142,8 @@ class CgroupManager:
                 for qos in (Qos.BURSTABLE, Qos.BEST_EFFORT):
                     await self._limit(self._names.qos(qos), qos_limits(qos, pods))
 
-    async def limit_pod(self, pod: Pod, limits: Limits, containers: Mapping[str, Limits]) -> None:
+    async def limit_pod(self, pod: Pod, limits: Limits, containers: Mapping[str, Limits]) -> bool:
+        """Returns whether systemd was given new limits for any of the containers."""
         path = self.pod_path(pod)
         async with self._turn:
             changed = {leaf: each for leaf, each in containers.items() if self._applied.get(leaf) != each}
@@ -152,6 +153,7 @@ class CgroupManager:
             for leaf, wanted in changed.items():
                 await self._limit(leaf, wanted)
             await self._limit(path, limits)
+        return self.uses_units and bool(changed)
 
     def _changes_v1_quota(self, leaf: str, wanted: Limits) -> bool:
         """A container that is only just starting has none yet, and is no reason to lift its pod's."""
