@@ -23,4 +23,4 @@ def parse_address(text: str, source: str) -> Address:
     if match is None or not 0 < int(match[2]) <= _MAX_PORT:
         remedy = "write HOST:PORT, such as 127.0.0.1:9844"
         raise InputError(f"{text!r} is not an address", remedy=remedy, source=source)
-    return Address((match[1] or "127.0.0.1").strip("[]"), int(match[2]))
+    return Address((match[1] or "").strip("[]") or "127.0.0.1", int(match[2]))
