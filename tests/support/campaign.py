@@ -215,7 +215,13 @@ class Campaign:
         if pods:
             old = self.random.choice(pods)
             resized = container(self.random.choice([0.5, 1, 2, 3, 4]), old.containers[-1].name)
-            self.node.resize(replace(old, containers=(*old.containers[:-1], resized)))
+            new = replace(old, containers=(*old.containers[:-1], resized))
+            if self.node.agent or old.uid in self.node.assignments.pods:
+                self.node.resize(new)
+            else:
+                # A kill came before its first container. `run` does not adopt such a pod, but offers it anew.
+                self.node.remove(old.uid)
+                self.node.add(new)
 
     def damage_state(self):
         path = self.node.state_dir / "state.json"
