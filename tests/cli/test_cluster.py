@@ -69,7 +69,7 @@ class Cluster:
             "/apis/cpuwarden.io/v1/nodecpureports": lambda: ("nodecpureports", listed(self.reports)),
             "/api/v1/pods": lambda: ("pods", listed(self.pods)),
             "/api/v1/nodes": lambda: ("nodes", listed({"metadata": {"name": it}} for it in self.nodes)),
-            "/api/v1/nodes/a": lambda: ("nodes", {"status": self.status}),
+            "/api/v1/nodes/a": lambda: ("nodes", {"metadata": {"name": "a"}, "status": self.status}),
             "/api/v1/nodes/a/proxy/configz": lambda: ("nodes/proxy", {"kubeletconfig": self.kubelet}),
         }.get(path, lambda: (None, None))()
         if status := self.faults.get(resource, 404 if body is None else None):

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from cpuwarden.cluster import client, events, publisher
+from cpuwarden.cluster import events, publisher, retry
 from tests.cluster.control_plane import ControlPlane
 
 SIOCSIFFLAGS = 0x8914
@@ -57,7 +57,7 @@ def complaints(caplog):
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr(retry, "_FIRST_DELAY_S", 0.001)
     monkeypatch.setattr(events, "_PAUSE_S", 0)
     monkeypatch.setattr(publisher, "_PAUSE_S", 0)
 
@@ -65,11 +65,11 @@ def no_pauses(monkeypatch):
 @pytest.fixture
 def delays(no_pauses, monkeypatch):
     """The whole seconds of each back-off, which is then skipped."""
-    asked, next_delay_s = [], client.Retry.next_delay_s
+    asked, next_delay_s = [], retry.Retry.next_delay_s
 
-    def skipped(retry, error=None):
-        asked.append(int(next_delay_s(retry, error)))
+    def skipped(self, error=None):
+        asked.append(int(next_delay_s(self, error)))
         return 0
 
-    monkeypatch.setattr(client.Retry, "next_delay_s", skipped)
+    monkeypatch.setattr(retry.Retry, "next_delay_s", skipped)
     return asked

@@ -8,12 +8,13 @@ from contextlib import suppress
 import pytest
 
 from cpuwarden.cluster import events, publisher
-from cpuwarden.cluster.client import Api, Informer
+from cpuwarden.cluster.client import Api
 from cpuwarden.cluster.credentials import find_credentials
+from cpuwarden.cluster.informer import Informer
 from cpuwarden.cluster.link import STARTUP_TAINT, connect, remove_reports
 from cpuwarden.cluster.publisher import TOPOLOGIES
 from cpuwarden.cluster.report import REPORTS
-from cpuwarden.core.notices import Notice, NoticeKind
+from cpuwarden.core.notices import NodeNotice, Notice, NoticeKind
 from cpuwarden.formats.pods import PODS
 from tests.cluster.api_objects import manifest
 from tests.cluster.control_plane import API_PORT, wait_until
@@ -207,7 +208,7 @@ def test_a_report_is_written_on_change_and_for_a_heartbeat_only(cluster, link, m
         wait_until(lambda: report()["report"]["pods"] == {"db": {"cpus": {"app": "1-2"}}}, "the grant")
         call(link.publish, holding, {}, "guard")
         wait_until(lambda: "guard" in cluster.kubectl("get", "nodecpureports").split(), "the mode's column")
-        call(link.withdraw)
+        call(link.publisher.withdraw)
         wait_until(lambda: not report(), "the report to go")
     assert [owner["name"] for owner in first["metadata"]["ownerReferences"]] == ["here"]
 
@@ -223,16 +224,16 @@ def test_a_report_is_written_on_change_and_for_a_heartbeat_only(cluster, link, m
 def test_labels_are_followed_and_the_group_and_a_refusal_show_in_kubectl(cluster, link):
     register(cluster, "other", EMPTY.pools)
     seen = []
-    link.labels()
-    with in_background(link.run(ignore, lambda: seen.append(link.labels().get("pool")))) as call:
+    link.watch_labels()
+    with in_background(link.run(ignore, lambda: seen.append(link.labels.get("pool")))) as call:
         wait_until(lambda: seen, "the labels")
         for node, label in (("other", "pool=slow"), ("here", "pool=fast"), ("here", "pool-")):
             cluster.kubectl("label", "node", node, label)
         wait_until(lambda: seen == [None, "fast", None], "each change")
-        call(link.name_group, "fast")
+        call(link.publisher.name_group, "fast")
         call(link.publish, EMPTY, {})
         wait_until(lambda: [it["report"]["group"] for it in cluster.items(REPORTS)] == ["fast"], "the group")
-        call(link.record_about_node, NoticeKind.SETTINGS_REFUSED, "two groups")
+        call(link.record, NodeNotice(NoticeKind.SETTINGS_REFUSED, "two groups"))
         wait_until(lambda: "CPUSettingsRefused" in cluster.kubectl("describe", "node", "here"), "the Event")
 
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from cpuwarden.cluster.client import Informer
+from cpuwarden.cluster.informer import Informer
 from cpuwarden.cluster.link import connect
 from cpuwarden.cluster.report import READ_REMEDIES, REPORTS
 from cpuwarden.formats.pods import read_pod

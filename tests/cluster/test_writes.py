@@ -7,11 +7,11 @@ from contextlib import nullcontext
 import pytest
 
 from cpuwarden.cluster import events
-from cpuwarden.cluster.client import outlive_faults
 from cpuwarden.cluster.events import EventRecorder
 from cpuwarden.cluster.link import STARTUP_TAINT, connect, lift_taint, remove_reports
 from cpuwarden.cluster.publisher import TOPOLOGIES, Publisher
 from cpuwarden.cluster.report import failed_examination
+from cpuwarden.cluster.retry import outlive_faults
 from cpuwarden.core.notices import Condition, Mode, Notice, NoticeKind
 from tests.cluster.fake_api import HANG_UP, FakeApi, throttled, until, write_kubeconfig
 from tests.support.builders import N16, empty_node, guaranteed, place

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from cpuwarden.app.agent import AgentOptions
 from cpuwarden.core.errors import InputError
-from cpuwarden.kubelet import discovery
-from cpuwarden.kubelet.discovery import KubeletFinder, find_kubelet, kubelet_names
+from cpuwarden.kubelet import sockets
+from cpuwarden.kubelet.discovery import KubeletFinder, checkpoint_file, find_kubelet, kubelet_names
 from tests.kubelet.distributions import K3S_DROP_INS, LAYOUTS, SNAP
 from tests.support.nodes import doctor, kubelet_yaml
 
@@ -18,14 +17,13 @@ each_distribution = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYO
 
 
 def seen_from(root):
-    options = AgentOptions((), None, root, None, None)
-    kubelet = options.finder().find()
+    kubelet = find_kubelet(None, root)
     settings = kubelet.settings
     paths = (
-        options.checkpoint_file(kubelet),
-        discovery.find_pod_resources_socket(kubelet.root_dir, root),
-        discovery.find_cri_socket(settings.runtime_endpoint, root),
-        discovery.find_nri_socket(root),
+        checkpoint_file(kubelet, root),
+        sockets.find_pod_resources_socket(kubelet.root_dir, root),
+        sockets.find_cri_socket(settings.runtime_endpoint, root),
+        sockets.find_nri_socket(root),
     )
     return (
         # Not `settings.policy`, which the checkpoint alone can make static.

@@ -4,7 +4,7 @@ import pytest
 
 from cpuwarden.core.errors import WardenError
 from cpuwarden.core.settings import PolicyOption
-from cpuwarden.kubelet.checkpoint import kubelet_checkpoint
+from cpuwarden.kubelet.handover import kubelet_checkpoint
 from tests.support.builders import S8, empty_node, guaranteed, place
 
 

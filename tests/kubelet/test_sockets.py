@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cpuwarden.kubelet.discovery import find_cri_socket, find_nri_socket
+from cpuwarden.kubelet.sockets import find_cri_socket, find_nri_socket
 
 
 @pytest.fixture

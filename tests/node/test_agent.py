@@ -11,7 +11,6 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from cpuwarden.app import dry_run
-from cpuwarden.app.agent import Api
 from cpuwarden.cli.main import cpuwarden
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import Qos
@@ -194,7 +193,7 @@ def test_a_dry_run_says_what_it_would_do_and_writes_nothing(host):
         shared = await host.runtime.launch("b", Qos.BEST_EFFORT)
         host.kernel.set_cpus(shared.cgroup, "0,3-7")
         host.kernel.writes.clear()
-        found = await dry_run.preview(host.options, host.state_dir, Api(None))
+        found = await dry_run.preview(host.options, host.state_dir, None)
         host.runtime.shut()
         assert found.harms == ["default/g/app would move from CPUs 0-7 to 1-2"]
         assert "the shared pool would be 0,3-7" in found.lines

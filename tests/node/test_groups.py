@@ -10,7 +10,7 @@ from aiohttp import web
 
 from cpuwarden.app import agent, dry_run
 from cpuwarden.app.release import release_node
-from cpuwarden.cluster import client, events, publisher
+from cpuwarden.cluster import events, publisher, retry
 from cpuwarden.cluster.link import connect
 from cpuwarden.core.errors import WardenError
 from cpuwarden.node import loop
@@ -54,9 +54,9 @@ class OneNode(FakeApi):
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    for module, name in ((client, "_FIRST_DELAY_S"), (events, "_PAUSE_S"), (publisher, "_PAUSE_S")):
+    for module, name in ((retry, "_FIRST_DELAY_S"), (events, "_PAUSE_S"), (publisher, "_PAUSE_S")):
         monkeypatch.setattr(module, name, 0.001)
-    for module, name in ((client, "_LONGEST_DELAY_S"), (agent, "_LABELS_DUE_S"), (loop, "_POLL_S")):
+    for module, name in ((retry, "_LONGEST_DELAY_S"), (agent, "_LABELS_DUE_S"), (loop, "_POLL_S")):
         monkeypatch.setattr(module, name, 0.02)
     host = make_host(tmp_path, monkeypatch)
     (tmp_path / "conf.d").mkdir()
@@ -233,7 +233,7 @@ async def test_an_agent_without_credentials_reads_the_labels_with_the_kubelets(h
 async def test_a_dry_run_takes_the_nodes_group_and_never_guesses(host, monkeypatch):
     async def preview():
         link = connect("here", write_kubeconfig(host.root, address))
-        return await dry_run.preview(host.options, host.state_dir, agent.Api(link))
+        return await dry_run.preview(host.options, host.state_dir, link)
 
     await host.runtime.serve()
     async with (server := OneNode(pool="fast")).listening() as address:

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from cpuwarden.app import release
 from cpuwarden.cli.main import cpuwarden
 from cpuwarden.cluster.link import ClusterLink
+from cpuwarden.cluster.publisher import Publisher
 from cpuwarden.core.pods import Qos
 from cpuwarden.core.settings import PolicyOption
 from cpuwarden.kubelet.discovery import KubeletFinder, find_kubelet
@@ -203,6 +204,7 @@ async def test_releasing_a_guarded_node_moves_no_container(host):
 @synchronous
 async def test_with_no_kubelet_it_is_not_ready_and_leaves_the_taint_until_one_comes(host, monkeypatch):
     cluster = mock.create_autospec(ClusterLink, instance=True, listed=asyncio.Event())
+    cluster.publisher = mock.create_autospec(Publisher, instance=True)
     cluster.pod.return_value = None
     static_kubelet(host)
     with monkeypatch.context() as patch:

@@ -73,7 +73,7 @@ def test_another_folder_at_the_hosts_path_is_not_touched(state, host):
     folder = state.resolve()
     state.unlink()
     state.mkdir()
-    with pytest.raises(WardenError, match="is not the state folder"):
+    with pytest.raises(WardenError, match="is not the state directory"):
         purge_state(state, host)
     assert (folder / "state.json").exists()
 

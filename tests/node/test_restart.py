@@ -10,7 +10,8 @@ from cpuwarden.core.errors import WardenError
 from cpuwarden.core.pods import Role
 from cpuwarden.core.settings import CpuPolicy, PolicyOption
 from cpuwarden.core.stock_kubelet import checkpoint_objection
-from cpuwarden.kubelet.checkpoint import kubelet_checkpoint, parse_checkpoint
+from cpuwarden.kubelet.checkpoint import parse_checkpoint
+from cpuwarden.kubelet.handover import kubelet_checkpoint
 from cpuwarden.node import store as state
 from tests.support.builders import S8, best_effort, container, cpus, guaranteed, pod, settings, unplugged
 from tests.support.campaign import Killed

@@ -2,27 +2,24 @@
 
 import asyncio
 import logging
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cpuwarden.app.agent_settings import AgentSettings
+from cpuwarden.app.cluster_view import ClusterView
 from cpuwarden.app.service import Service
-from cpuwarden.config import KubeletSettings, LabelsUnknownError
+from cpuwarden.config import KubeletSettings
 from cpuwarden.core.errors import WardenError
-from cpuwarden.core.notices import Condition, ConditionId, Mode, NoticeKind
-from cpuwarden.core.pods import Pod
+from cpuwarden.core.notices import Condition, ConditionId, Mode, NodeNotice, NoticeKind
 from cpuwarden.core.settings import CpuPolicy, PolicyOption, Settings
 from cpuwarden.formats.state import SavedState, SavedTree
 from cpuwarden.formats.status import Status
-from cpuwarden.kubelet.checkpoint import FILE_NAME
-from cpuwarden.kubelet.discovery import KubeletFinder, kubelet_names
+from cpuwarden.kubelet.discovery import KubeletFinder, checkpoint_file, kubelet_names
 from cpuwarden.linux.cgroups.fs import Cgroups, lock_existing_root
 from cpuwarden.linux.cgroups.mounts import find_cgroups
-from cpuwarden.linux.filetree import under_root
 from cpuwarden.linux.systemd import Systemd, booted_with_systemd
 from cpuwarden.logs import fields
 from cpuwarden.node.enforce.enforcer import CgroupEnforcer, host_controllers
@@ -42,8 +39,6 @@ NO_KUBELET = "no kubelet was found; start it, or name its settings with --kubele
 
 _KUBELET_POLL_S = 2.0
 _SYSTEMD_TIMEOUT_S = 2.0
-# An API server that has not answered by then may be down for long, and pods cannot wait for it.
-_LIST_DUE_S = 60.0
 # Long enough for an API server that is well, and too short for a booting node's first pod.
 _LABELS_DUE_S = 1.0
 
@@ -61,13 +56,10 @@ class AgentOptions:
         finder.static_options = frozenset(it for it in PolicyOption if saved and it in saved.kubelet_options)
         return finder
 
-    def checkpoint_file(self, kubelet: KubeletSettings) -> Path:
-        return under_root(self.host_root, kubelet.root_dir) / FILE_NAME
-
     def runtime(
         self,
         kubelet: KubeletSettings,
-        api: "Api",
+        api: ClusterView,
         on_reply: Callable[[str, float], None] = lambda method, seconds: None,
         *,
         observe_only: bool = False,
@@ -83,53 +75,6 @@ class AgentOptions:
         )
 
 
-class Api:
-    """This node's pods and labels from the API server, with the agent's credentials or else the kubelet's."""
-
-    def __init__(self, link: "ClusterLink | None") -> None:
-        self.link = link
-        self.wants_labels = False
-        self._due_until = time.monotonic() + _LIST_DUE_S
-
-    @property
-    def due(self) -> bool:
-        return self.link is not None and not self.link.listed.is_set() and time.monotonic() < self._due_until
-
-    def pod(self, uid: str) -> Pod | None:
-        return self.link.pod(uid) if self.link else None
-
-    def labels(self) -> Mapping[str, str]:
-        self.wants_labels = True
-        if self.link is None:
-            problem = "the settings have nodeGroups, and there are no credentials to read this node's labels"
-            raise LabelsUnknownError(problem, remedy="give --kubeconfig and --node-name")
-        if (labels := self.link.labels()) is None:
-            raise LabelsUnknownError(
-                "the settings have nodeGroups, and the API server has not told this node's labels",
-                remedy="check the node's name, and the right to list and watch nodes",
-            )
-        return labels
-
-    async def wait_for_labels(self, at_most_s: float) -> None:
-        if self.wants_labels and self.link and self.link.labels() is None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(at_most_s):
-                    await self.link.labelled.wait()
-
-    def borrow_credentials(self, kubelet: KubeletSettings, host_root: Path) -> "ClusterLink | None":
-        """The new link, if there was none. A kubelet that is joining its cluster has no kubeconfig yet."""
-        path = under_root(host_root, kubelet.kubeconfig) if kubelet.kubeconfig and not self.link else None
-        if path is None or not path.is_file():
-            return None
-        from cpuwarden.cluster.link import connect
-
-        self.link = connect(kubelet.node_name, path, pods_only=True)
-        self._due_until = time.monotonic() + _LIST_DUE_S
-        if self.link and self.wants_labels:
-            self.link.labels()
-        return self.link
-
-
 def require_cgroups() -> Cgroups:
     cgroups = find_cgroups()
     if cgroups is None:
@@ -143,14 +88,14 @@ class Agent:
         self._options = options
         self._service = service
         self._cluster = cluster
-        self._api = Api(cluster)
+        self._api = ClusterView(cluster)
         self._cgroups = require_cgroups()
         self._finder = options.finder(StateStore(service.state_dir, read_only=True).load())
         self._runtime: CriRuntime | None = None
-        self._logged: set[str] = set()
+        self._last_logged = ""
         self._has_run = False
         self._refusal: Condition | None = None
-        self._settings = AgentSettings(options.config, service.state_dir, self._finder, self._api.labels)
+        self._settings = AgentSettings(options.config, service.state_dir, self._finder, self._api)
         self._kubelet = self._finder.find() if options.kubelet_config else None
         kubelet = self._kubelet or KubeletSettings(Settings())
         try:
@@ -167,7 +112,7 @@ class Agent:
 
                 self._tasks.create_task(self._cluster.run(self._pod_changed, self._labels_changed))
                 places = self._options.host_root, self._options.kubelet_config
-                self._tasks.create_task(report_health(self._cluster, self._service, *places))
+                self._tasks.create_task(report_health(self._cluster.publisher, self._service, *places))
             while True:
                 await self._serve_kubelet()
 
@@ -177,7 +122,8 @@ class Agent:
         if self._kubelet is None:
             await self._wait(trouble or Condition(ConditionId.NO_KUBELET, NO_KUBELET))
             return
-        await self._api.wait_for_labels(_LABELS_DUE_S)
+        if self._api.wants_labels and self._api.link:
+            await self._api.link.wait_for_labels(_LABELS_DUE_S)
         with ExitStack() as stack:
             try:
                 loop, runtime = self._make_loop(self._kubelet, stack)
@@ -234,9 +180,9 @@ class Agent:
         return None
 
     def _log_once(self, kind: ConditionId, message: str) -> Condition:
-        if message not in self._logged:
+        if message != self._last_logged:
             log.warning("%s", message, extra=fields(condition=kind))
-        self._logged = {message}
+        self._last_logged = message
         return Condition(kind, message)
 
     async def _wait(self, cause: Condition) -> None:
@@ -246,18 +192,18 @@ class Agent:
             mode=Mode.OBSERVE, enforcement=kind, conditions=[cause], notes=[cause.message]
         )
         if self._cluster:
-            self._cluster.withdraw()
+            self._cluster.publisher.withdraw()
         await asyncio.sleep(_KUBELET_POLL_S)
 
     def _settings_reloaded(self, watch: SettingsWatch) -> None:
         self._settings.remember(watch.loaded)
         self._tell_of_refusal(next(iter(watch.conditions), None))
         if self._cluster:
-            self._cluster.name_group(watch.loaded.group)
+            self._cluster.publisher.name_group(watch.loaded.group or "")
 
     def _tell_of_refusal(self, cause: Condition | None) -> None:
         if self._cluster and cause and cause != self._refusal and cause.id == ConditionId.SETTINGS_INVALID:
-            self._cluster.record_about_node(NoticeKind.SETTINGS_REFUSED, cause.message)
+            self._cluster.record(NodeNotice(NoticeKind.SETTINGS_REFUSED, cause.message))
         self._refusal = cause
 
     def _make_loop(self, kubelet: KubeletSettings, stack: ExitStack) -> tuple[Loop, CriRuntime]:
@@ -281,7 +227,8 @@ class Agent:
         enforcer = CgroupEnforcer(state_dir, cgroups, names, systemd, tree, host, owner=False)
 
         def inputs_for(settings: Settings) -> Inputs:
-            beside, cpusets = Kubelet(kubelet.settings, options.checkpoint_file(kubelet)), enforcer.cpusets
+            beside = Kubelet(kubelet.settings, checkpoint_file(kubelet, options.host_root))
+            cpusets = enforcer.cpusets
             return Inputs(settings, service.topology, cpusets.root_cpus, beside, lambda: cpusets.fenced)
 
         watch = SettingsWatch(

@@ -4,13 +4,14 @@ A running agent keeps its settings when new ones cannot be had. They are saved s
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from cpuwarden.app.cluster_view import ClusterView
 from cpuwarden.config import (
     KubeletSettings,
     LoadedSettings,
@@ -28,18 +29,13 @@ log = logging.getLogger(__name__)
 
 class AgentSettings:
     def __init__(
-        self,
-        paths: Sequence[Path],
-        state_dir: Path,
-        finder: KubeletFinder,
-        labels: Callable[[], Mapping[str, str]],
+        self, paths: Sequence[Path], state_dir: Path, finder: KubeletFinder, api: ClusterView
     ) -> None:
-        """`labels` is called only if the files have groups, and may raise `LabelsUnknownError`."""
         self._paths = paths
         self._config = [str(path.absolute()) for path in paths]
         self._file = state_dir / SETTINGS_FILE
         self._finder = finder
-        self._labels = labels
+        self._api = api
         # A sync can take seconds, and the runtime's requests must not wait for it.
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._last: SavedSettings | None = None
@@ -47,8 +43,9 @@ class AgentSettings:
             self._last = load_versioned(self._file, SavedSettings, SavedSettings().version, read_only=True)
 
     def load(self, kubelet: KubeletSettings) -> LoadedSettings:
-        options = self._finder.static_options
-        return load_agent_settings(kubelet, self._paths, remembered_options=options, labels=self._labels)
+        """From the files. Raises `LabelsUnknownError` if they have groups and the labels are not in yet."""
+        options, labels = self._finder.static_options, self._api.subscribe_to_labels
+        return load_agent_settings(kubelet, self._paths, remembered_options=options, labels=labels)
 
     def load_last(self, kubelet: KubeletSettings) -> LoadedSettings | None:
         """Our own part as it last was in force, beside the kubelet's present settings."""

@@ -8,17 +8,19 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from cpuwarden.app.agent import NO_KUBELET, AgentOptions, Api, require_cgroups
-from cpuwarden.config import KubeletSettings, LabelsUnknownError, LoadedSettings, load_agent_settings
+from cpuwarden.app.agent import NO_KUBELET, AgentOptions, require_cgroups
+from cpuwarden.app.agent_settings import AgentSettings
+from cpuwarden.app.cluster_view import ClusterView
+from cpuwarden.config import KubeletSettings, LabelsUnknownError, LoadedSettings
 from cpuwarden.core.cgroups.names import CgroupNames
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import WardenError
 from cpuwarden.core.notices import Mode
-from cpuwarden.core.settings import CpuPolicy, ModeSetting, NumaPolicy, Settings
-from cpuwarden.kubelet.discovery import KubeletFinder, kubelet_names
+from cpuwarden.core.settings import CpuPolicy, ModeSetting, NumaPolicy
+from cpuwarden.kubelet.discovery import checkpoint_file, kubelet_names
 from cpuwarden.linux.cgroups.cpuset import read_cgroup
 from cpuwarden.linux.cgroups.fs import Cgroups
 from cpuwarden.linux.filetree import FolderTree
@@ -30,6 +32,9 @@ from cpuwarden.node.manager import NodeManager
 from cpuwarden.node.store import StateStore
 from cpuwarden.runtimes.contract import Instance, Phase
 from cpuwarden.runtimes.cri.runtime import CriRuntime
+
+if TYPE_CHECKING:
+    from cpuwarden.cluster.link import ClusterLink
 
 _RUNTIME_TIMEOUT_S = 30.0
 _API_TIMEOUT_S = 10.0
@@ -45,8 +50,8 @@ class Preview:
     notes: list[str] = field(default_factory=list)
 
 
-async def preview(options: AgentOptions, state_dir: Path, api: Api) -> Preview:
-    store = StateStore(state_dir, read_only=True)
+async def preview(options: AgentOptions, state_dir: Path, cluster: "ClusterLink | None") -> Preview:
+    store, api = StateStore(state_dir, read_only=True), ClusterView(cluster)
     finder = options.finder(saved := store.load())
     found = finder.find()
     if found is None:
@@ -54,8 +59,8 @@ async def preview(options: AgentOptions, state_dir: Path, api: Api) -> Preview:
     cgroups, names = require_cgroups(), kubelet_names(found)
     with suppress(WardenError):
         api.borrow_credentials(found, options.host_root)
-    loaded = await _load_settings(options, finder, found, api)
-    kubelet = Kubelet(found.settings, options.checkpoint_file(found))
+    loaded = await _load_settings(AgentSettings(options.config, state_dir, finder, api), found, api)
+    kubelet = Kubelet(found.settings, checkpoint_file(found, options.host_root))
     kubelet.read()
     if kubelet.is_static and kubelet.trouble:
         raise WardenError(
@@ -67,7 +72,7 @@ async def preview(options: AgentOptions, state_dir: Path, api: Api) -> Preview:
     if migrating:
         kubelet = Kubelet(replace(found.settings, policy=CpuPolicy.NONE), Path(os.devnull))
 
-    host = host_controllers(state_dir, cgroups, names, None)
+    host = host_controllers(state_dir, cgroups, names, None, options.host_root)
     enforcer = CgroupEnforcer(state_dir, cgroups, names, None, saved.tree, host, owner=False)
     topology, cpusets = LiveTopology(FolderTree()), enforcer.cpusets
     inputs = Inputs(loaded.settings, topology, cpusets.root_cpus, kubelet, lambda: cpusets.fenced)
@@ -92,36 +97,27 @@ async def preview(options: AgentOptions, state_dir: Path, api: Api) -> Preview:
 
 
 async def _load_settings(
-    options: AgentOptions, finder: KubeletFinder, kubelet: KubeletSettings, api: Api
+    settings: AgentSettings, kubelet: KubeletSettings, api: ClusterView
 ) -> LoadedSettings:
     """Never the saved ones, since the question is what these files would do."""
-    load = partial(
-        load_agent_settings,
-        kubelet,
-        options.config,
-        remembered_options=finder.static_options,
-        labels=api.labels,
-    )
     try:
-        return load()
+        return settings.load(kubelet)
     except LabelsUnknownError:
         if api.link is None:
             raise
     async with asyncio.TaskGroup() as group:
         watching = group.create_task(api.link.run(lambda uid: None))
-        await api.wait_for_labels(_API_TIMEOUT_S)
+        await api.link.wait_for_labels(_API_TIMEOUT_S)
         watching.cancel()
-    return load()
+    return settings.load(kubelet)
 
 
-async def _take_one_look(manager: NodeManager, runtime: CriRuntime, api: Api) -> None:
+async def _take_one_look(manager: NodeManager, runtime: CriRuntime, api: ClusterView) -> None:
     async with asyncio.TaskGroup() as group:
         tasks = []
         if api.link:
             tasks.append(group.create_task(api.link.run(lambda uid: None)))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_API_TIMEOUT_S):
-                    await api.link.listed.wait()
+            await api.link.wait_for_pods(_API_TIMEOUT_S)
             api.link = api.link if api.link.listed.is_set() else None
         tasks.append(group.create_task(runtime.run(manager)))
         with suppress(TimeoutError):
@@ -175,10 +171,9 @@ def _losses(
 ) -> Iterator[str]:
     """What only the static policy gives, and this node makes use of."""
     pods = [live.pod for live in manager.snapshot.desired.pods.values()]
-    settings: Settings = kubelet.settings
     numa_nodes = sum(1 for cpus in manager.inputs.pools.topology.numa.values() if cpus)
     with_devices = [pod.full_name for pod in pods if any(it.device_nodes for it in pod.containers)]
-    if settings.numa_policy is not NumaPolicy.NONE and numa_nodes > 1:
+    if kubelet.settings.numa_policy is not NumaPolicy.NONE and numa_nodes > 1:
         static_memory = kubelet.memory_policy.lower() == "static"
         if static_memory or with_devices:
             what = "memory" if static_memory else f"devices, such as those of {with_devices[0]},"

@@ -18,9 +18,9 @@ from typing import NoReturn
 import msgspec
 
 from cpuwarden.app.service import Service
-from cpuwarden.cluster.client import outlive_faults
-from cpuwarden.cluster.link import ClusterLink
+from cpuwarden.cluster.publisher import Publisher
 from cpuwarden.cluster.report import Examination, describe_examination, failed_examination
+from cpuwarden.cluster.retry import outlive_faults
 
 log = logging.getLogger(__name__)
 
@@ -36,19 +36,18 @@ _TIMEOUT_S = 300.0
 
 
 async def report_health(
-    link: ClusterLink, service: Service, host_root: Path, kubelet_config: Path | None
+    publisher: Publisher, service: Service, host_root: Path, kubelet_config: Path | None
 ) -> None:
     async def follow_conditions() -> NoReturn:
         while True:
             await asyncio.sleep(_CONDITIONS_S)
-            link.publish_conditions(service.loop.snapshot.conditions if service.loop else ())
+            publisher.publish_conditions(service.loop.snapshot.conditions if service.loop else ())
 
     flags = [f"--machine={host_root.absolute()}", f"--state-dir={service.state_dir}"]
     flags += [f"--config={kubelet_config}"] if kubelet_config else []
-    await asyncio.gather(
-        outlive_faults("report the conditions", follow_conditions),
-        outlive_faults("examine the node", lambda: keep_examining(flags, link.publish_examination)),
-    )
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(outlive_faults("report the conditions", follow_conditions))
+        await outlive_faults("examine the node", lambda: keep_examining(flags, publisher.publish_examination))
 
 
 async def keep_examining(flags: Sequence[str], publish: Callable[[Examination], None]) -> NoReturn:

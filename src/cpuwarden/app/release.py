@@ -21,7 +21,7 @@ _SYSTEMD_TIMEOUT_S = 20.0
 def release_node(state_dir: Path, host_root: Path) -> list[str]:
     """Returns the lines of a report, or raises `WardenError` if something is left to undo."""
     if not state_dir.is_dir():
-        return [f"nothing to release: cpuwarden has never run with the state folder {state_dir}"]
+        return [f"nothing to release: cpuwarden has never run with the state directory {state_dir}"]
     with lock_state_dir(state_dir), ExitStack() as stack:
         store, run = StateStore(state_dir), Release()
         saved, cgroups = store.load(), find_cgroups()

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def run_pods(
-    folder: Path | None,
+    directory: Path | None,
     config: Sequence[Path],
     state_dir: Path,
     listen: Address | None,
@@ -45,7 +45,7 @@ def run_pods(
     """Returns what went wrong with pods, if it ended because all had finished."""
     watch = SettingsWatch(lambda: load_settings(config), config)
     settings = watch.loaded.settings
-    folder = _pod_folder(folder, settings)
+    directory = _pod_folder(directory, settings)
     with lock_state_dir(state_dir):
         store = StateStore(state_dir)
         saved = store.load()
@@ -53,19 +53,19 @@ def run_pods(
             raise store.newer
         with claim_cgroup_root(settings, state_dir) as root:
             service = Service(state_dir, listen)
-            return _Standalone(folder, root, watch, service, store, saved, exit_when_done).run()
+            return _Standalone(directory, root, watch, service, store, saved, exit_when_done).run()
 
 
 def _pod_folder(given: Path | None, settings: Settings) -> Path:
     if given is None and not settings.static_pod_path:
-        raise InputError("there is no folder of pods", remedy="name one, or set staticPodPath in --config")
+        raise InputError("there is no directory of pods", remedy="name one, or set staticPodPath in --config")
     return given or Path(settings.static_pod_path or "")
 
 
 class _Standalone:
     def __init__(
         self,
-        folder: Path,
+        directory: Path,
         root: CgroupRoot,
         watch: SettingsWatch,
         service: Service,
@@ -90,7 +90,9 @@ class _Standalone:
             self._enforcer = Enforcer(affinity.Affinities(), CpusFiles(state_dir), host)
             self._inputs = Inputs(settings, service.topology, self._cpus_without_cgroups)
         self._allocatable = self._inputs.pools.allocatable
-        self._runtime = ProcessRuntime(folder, root, settings, self._allocatable, state_dir, exit_when_done)
+        self._runtime = ProcessRuntime(
+            directory, root, settings, self._allocatable, state_dir, exit_when_done
+        )
         announcer = Announcer(service.counters, None, saved)
         self._manager = QueueingManager(self._inputs, self._enforcer, store, saved, announcer, self._runtime)
         service.loop = self._loop = Loop(

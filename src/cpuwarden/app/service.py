@@ -12,7 +12,7 @@ from cpuwarden.core.errors import WardenError
 from cpuwarden.core.notices import Condition, Mode
 from cpuwarden.formats.address import Address
 from cpuwarden.formats.status import Report, Status
-from cpuwarden.kubelet.checkpoint import kubelet_checkpoint
+from cpuwarden.kubelet.handover import kubelet_checkpoint
 from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.linux.systemd import notify_systemd
 from cpuwarden.node.events import Counters

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from cpuwarden.app.agent import NO_KUBELET, Agent, AgentOptions, Api, require_cgroups
+from cpuwarden.app.agent import NO_KUBELET, Agent, AgentOptions, require_cgroups
 from cpuwarden.app.dry_run import preview
 from cpuwarden.app.service import Service
 from cpuwarden.cli.options import (
@@ -77,7 +77,7 @@ def agent(
 
         cluster = connect(node_name, kubeconfig)
     if dry_run:
-        found = asyncio.run(preview(options, state_dir, Api(cluster)))
+        found = asyncio.run(preview(options, state_dir, cluster))
         print_warnings(found.notes)
         print_lines(*found.lines, *found.harms)
         raise SystemExit(1 if found.harms else 0)

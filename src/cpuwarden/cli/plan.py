@@ -31,13 +31,8 @@ from cpuwarden.core.pools import Pools, derive_pools
 from cpuwarden.core.settings import CpuPolicy
 from cpuwarden.formats.documents import STANDARD_INPUT, read_input, source_name
 from cpuwarden.formats.workloads import PodStream, read_pod_stream
-from cpuwarden.kubelet.checkpoint import (
-    Checkpoint,
-    kubelet_checkpoint,
-    objection,
-    parse_checkpoint,
-    render_checkpoint,
-)
+from cpuwarden.kubelet.checkpoint import Checkpoint, objection, parse_checkpoint, render_checkpoint
+from cpuwarden.kubelet.handover import kubelet_checkpoint
 from cpuwarden.linux.files import write_atomically
 from cpuwarden.machine.load import load_machine
 

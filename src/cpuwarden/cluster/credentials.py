@@ -86,7 +86,7 @@ class Credentials:
 
     cluster: Cluster
     user: User
-    folder: Path
+    directory: Path
     """Relative paths start here."""
 
     def tls_context(self) -> ssl.SSLContext:
@@ -94,7 +94,7 @@ class Credentials:
         with ExitStack() as files:
 
             def path(name: str | None, data: str | None) -> str | None:
-                """lightkube would put an inline key in a temporary folder, which may be a disk or absent."""
+                """lightkube would put an inline key in /tmp, which may be on a disk or absent."""
                 if not name and not data:
                     return None
                 memory = files.enter_context(open(os.memfd_create("credential"), "wb", buffering=0))
@@ -122,7 +122,7 @@ class Credentials:
         user = self.user
         if self.plugin:
             return _PluginAuth(self, self.plugin)
-        token_file = str(self.folder / user.token_file) if user.token_file else None
+        token_file = str(self.directory / user.token_file) if user.token_file else None
         token = (user.token or "").strip() or None
         return client_adapter.user_auth(models.User(token=token, token_file=token_file))
 
@@ -154,12 +154,12 @@ class Credentials:
         request = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": spec}
         environment = os.environ | {variable.name: variable.value for variable in plugin.env or ()}
         environment["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
-        command = str(self.folder / plugin.command) if "/" in plugin.command else plugin.command
+        command = str(self.directory / plugin.command) if "/" in plugin.command else plugin.command
         return [command, *(plugin.args or ())], environment
 
     def _read(self, name: str | None, data: str | None) -> bytes:
         try:
-            return (self.folder / name).read_bytes() if name and not data else base64.b64decode(data or "")
+            return (self.directory / name).read_bytes() if name and not data else base64.b64decode(data or "")
         except ValueError as error:
             raise OSError(f"a certificate or key in the kubeconfig is not base64: {error}") from error
 

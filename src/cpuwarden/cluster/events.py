@@ -7,7 +7,9 @@ from http import HTTPStatus
 
 from lightkube.types import PatchType
 
-from cpuwarden.cluster.client import Api, ApiError, Retry, timestamp, wait_for_event
+from cpuwarden.cluster.client import Api, ApiError, if_found
+from cpuwarden.cluster.objects import timestamp
+from cpuwarden.cluster.retry import Retry, wait_for_event
 from cpuwarden.core.notices import NodeNotice, Notice
 from cpuwarden.core.pods import Role
 
@@ -83,13 +85,10 @@ class EventRecorder:
         events = f"/api/v1/namespaces/{series.subject.get('namespace', 'default')}/events"
         if series.sent_count:
             repeat = {"count": series.count, "lastTimestamp": timestamp(series.last_at)}
-            try:
-                await api.send("PATCH", f"{events}/{series.name}", repeat, patch=PatchType.MERGE)
+            update = api.send("PATCH", f"{events}/{series.name}", repeat, patch=PatchType.MERGE)
+            # The API server drops an Event after an hour.
+            if await if_found(update) is not None:
                 return
-            except ApiError as error:
-                # The API server drops an Event after an hour.
-                if error.status != HTTPStatus.NOT_FOUND:
-                    raise
         try:
             await api.send("POST", events, self._event(series))
         except ApiError as error:

@@ -2,21 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from pathlib import Path
 
 import msgspec
 from lightkube.types import PatchType
 
-from cpuwarden.cluster.client import NODE_NAME, Api, ApiError, Informer, Retry, outlive_faults
+from cpuwarden.cluster.client import Api, ApiError, Remedies
 from cpuwarden.cluster.credentials import Credentials, find_credentials
 from cpuwarden.cluster.events import EventRecorder
+from cpuwarden.cluster.informer import Informer
+from cpuwarden.cluster.objects import NODE_NAME, NODES, ApiObject
 from cpuwarden.cluster.publisher import Publisher, delete_report, delete_topology, read_node
-from cpuwarden.cluster.report import Examination
+from cpuwarden.cluster.retry import Retry, outlive_faults, retried, wait_for_event
 from cpuwarden.core.assignments import Assignments
 from cpuwarden.core.errors import InputError
-from cpuwarden.core.notices import Condition, Mode, NodeNotice, Notice, NoticeKind
+from cpuwarden.core.notices import Mode, NodeNotice, Notice
 from cpuwarden.core.pods import Pod
 from cpuwarden.formats.pods import PODS, read_pod
 
@@ -27,28 +29,20 @@ STARTUP_TAINT = "cpuwarden/not-ready"
 _NAME_REMEDY = "set --node-name or NODE_NAME to this node's name in `kubectl get nodes`"
 
 
-class _Labelled(msgspec.Struct):
-    labels: dict[str, str] = {}
-
-
-class _Node(msgspec.Struct):
-    metadata: _Labelled
-
-
 class ClusterLink:
     def __init__(self, node_name: str, credentials: Credentials, *, pods_only: bool = False) -> None:
         self.listed = asyncio.Event()
         """Set once the first list of this node's pods has arrived."""
-        self.labelled = asyncio.Event()
-        """Set once the Node has been seen."""
-        self._labels: Mapping[str, str] | None = None
+        self.labels: Mapping[str, str] | None = None
+        """The Node's last known ones, once `watch_labels` has asked for them."""
+        self.publisher = Publisher(node_name)
+        self._labelled = asyncio.Event()
         self._labels_wanted = asyncio.Event()
         self._node_name = node_name
         self._credentials = credentials
         self._pods_only = pods_only
         self._pods: dict[str, Pod] = {}
         self._events = EventRecorder(node_name)
-        self._publisher = Publisher(node_name)
         self._ready = asyncio.Event()
 
     def pod(self, uid: str) -> Pod | None:
@@ -62,35 +56,24 @@ class ClusterLink:
             return pod
         return next((mirror for mirror in self._pods.values() if mirror.uid == uid), None)
 
-    def labels(self) -> Mapping[str, str] | None:
-        """The Node's last known ones. It is watched from the first call on, so only where that is of use."""
+    def watch_labels(self) -> None:
+        """The Node is watched only where its labels are of use."""
         self._labels_wanted.set()
-        return self._labels
 
-    def name_group(self, group: str | None) -> None:
-        self._publisher.name_group(group or "")
+    async def wait_for_labels(self, at_most_s: float) -> None:
+        await wait_for_event(self._labelled, at_most_s)
 
-    def record_about_node(self, kind: NoticeKind, message: str) -> None:
-        self._events.record(NodeNotice(kind, message))
+    async def wait_for_pods(self, at_most_s: float) -> None:
+        await wait_for_event(self.listed, at_most_s)
 
-    def record(self, notice: Notice) -> None:
+    def record(self, notice: Notice | NodeNotice) -> None:
         self._events.record(notice)
 
     def publish(
         self, assignments: Assignments, degraded: Mapping[str, str], mode: Mode = Mode.MANAGE
     ) -> None:
         """Cheap enough for every pass. `degraded` maps `namespace/pod/container` to the cause."""
-        self._publisher.publish(assignments, degraded, mode)
-
-    def publish_conditions(self, conditions: Sequence[Condition]) -> None:
-        self._publisher.publish_conditions(conditions)
-
-    def publish_examination(self, examination: Examination) -> None:
-        self._publisher.publish_examination(examination)
-
-    def withdraw(self) -> None:
-        """The agent has nothing to say, so the scheduler should take this for a node without one."""
-        self._publisher.withdraw()
+        self.publisher.publish(assignments, degraded, mode)
 
     def mark_ready(self) -> None:
         self._ready.set()
@@ -104,7 +87,7 @@ class ClusterLink:
             tasks.create_task(self._follow_labels(api, on_labels))
             if not self._pods_only:
                 tasks.create_task(outlive_faults("record Events", lambda: self._events.run(api)))
-                tasks.create_task(outlive_faults("publish", lambda: self._publisher.run(api)))
+                tasks.create_task(outlive_faults("publish", lambda: self.publisher.run(api)))
                 tasks.create_task(outlive_faults("lift the taint", lambda: self._keep_untainted(api)))
 
     async def _follow_pods(self, api: Api, on_changed: Callable[[str], None]) -> None:
@@ -123,25 +106,18 @@ class ClusterLink:
 
     async def _follow_labels(self, api: Api, on_changed: Callable[[], None]) -> None:
         def put(uid: str, body: msgspec.Raw) -> None:
-            labels = msgspec.json.decode(body, type=_Node).metadata.labels
-            if labels != self._labels:
-                self._labels = labels
-                self.labelled.set()
+            labels = msgspec.json.decode(body, type=ApiObject).metadata.labels
+            if labels != self.labels:
+                self.labels = labels
+                self._labelled.set()
                 on_changed()
 
         await self._labels_wanted.wait()
         name = self._node_name or await self._name_in_credentials()
-        remedies: dict[int | None, str] = {HTTPStatus.FORBIDDEN: "let the agent list and watch nodes"}
+        remedies: Remedies = {HTTPStatus.FORBIDDEN: "let the agent list and watch nodes"}
+        subject, selector = f"node {name}", f"metadata.name={name}"
         # A Node that is deleted leaves its labels in force, since its pods still run.
-        await Informer(
-            api,
-            f"node {name}",
-            "/api/v1/nodes",
-            put,
-            lambda uid: None,
-            f"metadata.name={name}",
-            remedies=remedies,
-        ).run()
+        await Informer(api, subject, NODES, put, lambda uid: None, selector, remedies=remedies).run()
 
     async def _name_in_credentials(self) -> str:
         """On a new node the certificate appears only once the kubelet has joined the cluster."""
@@ -157,7 +133,7 @@ class ClusterLink:
         while True:
             await lift_taint(api, self._node_name)
             # The kubelet sets the taint whenever it creates the Node.
-            await self._publisher.wait_for_new_node()
+            await self.publisher.wait_for_new_node()
 
 
 def connect(node_name: str | None, kubeconfig: Path | None, *, pods_only: bool = False) -> ClusterLink | None:
@@ -194,21 +170,19 @@ async def remove_reports(node_name: str | None, kubeconfig: Path | None) -> list
 
 async def lift_taint(api: Api, name: str) -> None:
     """Return once the Node exists and is free of the taint."""
-    retry = Retry(f"check node {name} for the taint {STARTUP_TAINT} and lift it")
-    while True:
-        try:
-            patch = []
-            for index, taint in reversed(list(enumerate((await read_node(api, name)).spec.taints))):
-                if taint.key == STARTUP_TAINT:
-                    # Controllers edit the same list, so each removal tests that the entry is still ours.
-                    patch.append({"op": "test", "path": f"/spec/taints/{index}/key", "value": STARTUP_TAINT})
-                    patch.append({"op": "remove", "path": f"/spec/taints/{index}"})
-            if patch:
-                await api.send("PATCH", f"/api/v1/nodes/{name}", patch, patch=PatchType.JSON)
-                _log.info("lifted the taint %s", STARTUP_TAINT)
-            return
-        except ApiError as error:
-            await retry.wait_after(error)
+
+    async def lift() -> None:
+        patch = []
+        for index, taint in reversed(list(enumerate((await read_node(api, name)).spec.taints))):
+            if taint.key == STARTUP_TAINT:
+                # Controllers edit the same list, so each removal tests that the entry is still ours.
+                patch.append({"op": "test", "path": f"/spec/taints/{index}/key", "value": STARTUP_TAINT})
+                patch.append({"op": "remove", "path": f"/spec/taints/{index}"})
+        if patch:
+            await api.send("PATCH", f"{NODES}/{name}", patch, patch=PatchType.JSON)
+            _log.info("lifted the taint %s", STARTUP_TAINT)
+
+    await retried(f"check node {name} for the taint {STARTUP_TAINT} and lift it", lift)
 
 
 def _checked(node_name: str | None) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from typing import TypeVar
 
-from cpuwarden.cluster.client import timestamp
-from cpuwarden.cluster.queries import NodeStatus, NoReportError, Queries, QueryError
+from cpuwarden.cluster.objects import NodeStatus, timestamp
+from cpuwarden.cluster.queries import NoReportError, Queries, QueryError
 from cpuwarden.cluster.report import ReportedNode, read_report
 from cpuwarden.config import LoadedSettings, settings_from_fields
 from cpuwarden.config.table import go_integer

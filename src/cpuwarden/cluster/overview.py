@@ -5,7 +5,7 @@ from enum import StrEnum
 
 import msgspec
 
-from cpuwarden.cluster.client import timestamp
+from cpuwarden.cluster.objects import timestamp
 from cpuwarden.cluster.report import ReportObject, read_report
 from cpuwarden.core.assignments import Assignments
 from cpuwarden.core.decide import free_exclusive, largest_request

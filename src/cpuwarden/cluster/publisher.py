@@ -12,7 +12,8 @@ from http import HTTPStatus
 
 import msgspec
 
-from cpuwarden.cluster.client import FIELD_MANAGER, Api, ApiError, Retry, decode, wait_for_event
+from cpuwarden.cluster.client import FIELD_MANAGER, Api, ApiError, decode, if_found
+from cpuwarden.cluster.objects import NODES, Node, owned_by
 from cpuwarden.cluster.report import (
     HEARTBEAT_S,
     OBSERVERS_PACE,
@@ -22,6 +23,7 @@ from cpuwarden.cluster.report import (
     describe_node,
     report_object,
 )
+from cpuwarden.cluster.retry import Retry, wait_for_event
 from cpuwarden.core.assignments import Assignments
 from cpuwarden.core.notices import Condition, Mode
 
@@ -37,36 +39,19 @@ class _Writer(msgspec.Struct):
     manager: str = ""
 
 
-class _Metadata(msgspec.Struct, rename="camel"):
+class _Writers(msgspec.Struct, rename="camel"):
     uid: str
     managed_fields: list[_Writer] = []
 
 
-class _Object(msgspec.Struct):
-    metadata: _Metadata
-
-
-class _Taint(msgspec.Struct):
-    key: str
-
-
-class _NodeSpec(msgspec.Struct):
-    taints: list[_Taint] = []
-
-
-class _NodeStatus(msgspec.Struct):
-    allocatable: dict[str, str] = {}
-
-
-class Node(_Object):
-    spec: _NodeSpec = msgspec.field(default_factory=_NodeSpec)
-    status: _NodeStatus = msgspec.field(default_factory=_NodeStatus)
+class _Exported(msgspec.Struct):
+    metadata: _Writers
 
 
 class Publisher:
     def __init__(self, node_name: str) -> None:
-        self._examination: Examination | None = None
         self._node_name = node_name
+        self._examination: Examination | None = None
         self._conditions: Sequence[Condition] = ()
         self._assignments: Assignments | None = None
         self._degraded: Mapping[str, str] = {}
@@ -109,6 +94,7 @@ class Publisher:
             self._changed.set()
 
     def withdraw(self) -> None:
+        """The agent has nothing to say, so the scheduler should take this for a node without one."""
         if self._mode:
             self._assignments = self._mode = None
             self._changed.set()
@@ -153,8 +139,9 @@ class Publisher:
             if self._node and self._node.metadata.uid != node.metadata.uid:
                 self._node_replaced.set()
             self._node, self._sent, self._last_heartbeat = node, None, time.monotonic()
-        owner = {"apiVersion": "v1", "kind": "Node", "name": self._node_name, "uid": self._node.metadata.uid}
-        metadata = {"name": self._node_name, "ownerReferences": [owner]}
+        metadata = {"name": self._node_name} | owned_by(
+            "v1", "Node", self._node_name, self._node.metadata.uid
+        )
         if self._sent is None or _essence(report) != _essence(self._sent):
             body = report_object(metadata, report, time.time())
             await api.apply(f"{REPORTS}/{self._node_name}", body, force=True)
@@ -189,32 +176,23 @@ def _essence(report: Report) -> object:
 
 
 async def read_node(api: Api, name: str) -> Node:
-    return decode(await api.get(f"/api/v1/nodes/{name}"), Node)
+    return decode(await api.get(f"{NODES}/{name}"), Node)
 
 
 async def delete_report(api: Api, name: str) -> bool:
     """Whether there was one."""
-    return await _if_present(api, "DELETE", f"{REPORTS}/{name}") is not None
+    return await if_found(api.send("DELETE", f"{REPORTS}/{name}")) is not None
 
 
 async def delete_topology(api: Api, name: str) -> bool:
     """Whether there was one that nobody else had written to."""
-    if (found := await _if_present(api, "GET", f"{TOPOLOGIES}/{name}")) is None:
+    if (found := await if_found(api.get(f"{TOPOLOGIES}/{name}"))) is None:
         return False
-    metadata = decode(found, _Object).metadata
+    metadata = decode(found, _Exported).metadata
     if {writer.manager for writer in metadata.managed_fields} != {FIELD_MANAGER}:
         return False
     options = {"preconditions": {"uid": metadata.uid}}
-    return await _if_present(api, "DELETE", f"{TOPOLOGIES}/{name}", options) is not None
-
-
-async def _if_present(api: Api, method: str, path: str, body: object = None) -> bytearray | None:
-    try:
-        return await api.send(method, path, body)
-    except ApiError as error:
-        if error.status == HTTPStatus.NOT_FOUND:
-            return None
-        raise
+    return await if_found(api.send("DELETE", f"{TOPOLOGIES}/{name}", options)) is not None
 
 
 def _topology(metadata: Mapping[str, object], assignments: Assignments, node: Node) -> dict[str, object]:

@@ -8,21 +8,20 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from cpuwarden.cluster.client import NODE_NAME, PAGE_SIZE, Api, ApiError, Page, decode, rule_to_add
+from cpuwarden.cluster.client import PAGE_SIZE, Api, ApiError, Remedies, decode, rule_to_add
 from cpuwarden.cluster.credentials import Credentials
+from cpuwarden.cluster.objects import NODE_NAME, NODES, UNFINISHED_PODS, ApiObject, Node, NodeStatus, Page
 from cpuwarden.cluster.report import READ_REMEDIES, REPORTS, ReportObject
 from cpuwarden.core.errors import InputError, WardenError
 from cpuwarden.core.pods import Pod
 from cpuwarden.formats.documents import shown
 from cpuwarden.formats.pods import PODS, read_pod
 
-_NODES = "/api/v1/nodes"
 # As the chart has it by default.
 _MAY_HAVE_AGENTS = "kubernetes.io/os=linux,eks.amazonaws.com/compute-type!=fargate,type!=virtual-kubelet"
 # Most of a Node is its list of images.
 _ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 _MOST_TRIES = 10
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 _Answer = TypeVar("_Answer")
 
@@ -37,31 +36,8 @@ class NoReportError(WardenError):
     """No agent speaks for the node."""
 
 
-class _NodeInfo(msgspec.Struct, rename="camel"):
-    kubelet_version: str = ""
-
-
-class NodeStatus(msgspec.Struct, rename="camel"):
-    capacity: dict[str, str] = {}
-    allocatable: dict[str, str] = {}
-    node_info: _NodeInfo = msgspec.field(default_factory=_NodeInfo)
-
-
-class _Node(msgspec.Struct):
-    status: NodeStatus = msgspec.field(default_factory=NodeStatus)
-
-
 class _Configz(msgspec.Struct):
     kubeletconfig: dict[str, Any]
-
-
-class _Metadata(msgspec.Struct, rename="camel"):
-    name: str = ""
-    creation_timestamp: str | None = None
-
-
-class _Object(msgspec.Struct):
-    metadata: _Metadata
 
 
 def node_name(text: str) -> str:
@@ -84,7 +60,7 @@ class Queries:
 
     def __exit__(self, *_: object) -> None:
         with self._runner:
-            self._runner.run(self._api.__aexit__())
+            self._runner.run(self._api.close())
 
     def reports(self, selector: str = "") -> Iterator[ReportObject]:
         query = {"fieldSelector": selector} if selector else {}
@@ -118,21 +94,21 @@ class Queries:
 
     def node_names(self) -> set[str]:
         """Of the nodes on which an agent can run."""
-        remedies: dict[int | None, str] = {HTTPStatus.FORBIDDEN: rule_to_add("list", "nodes")}
+        remedies: Remedies = {HTTPStatus.FORBIDDEN: rule_to_add("list", "nodes")}
         bodies = self._items(
-            "the nodes", _NODES, {"labelSelector": _MAY_HAVE_AGENTS}, remedies, _ONLY_METADATA
+            "the nodes", NODES, {"labelSelector": _MAY_HAVE_AGENTS}, remedies, _ONLY_METADATA
         )
         try:
-            return {decode(body, _Object).metadata.name for body in bodies}
+            return {decode(body, ApiObject).metadata.name for body in bodies}
         except ApiError as error:
             raise WardenError(f"a Node cannot be read: {error}") from error
 
     def node(self, name: str) -> NodeStatus:
-        remedies: dict[int | None, str] = {
+        remedies: Remedies = {
             HTTPStatus.FORBIDDEN: rule_to_add("get", "nodes"),
             HTTPStatus.NOT_FOUND: "check the name and the context with `kubectl get nodes`",
         }
-        return self._get(f"read node {name}", f"{_NODES}/{name}", _Node, remedies).status
+        return self._get(f"read node {name}", f"{NODES}/{name}", Node, remedies).status
 
     def kubelet_settings(self, name: str) -> Mapping[str, object]:
         remedies: dict[int | None, str] = dict.fromkeys(
@@ -141,16 +117,16 @@ class Queries:
         )
         caution = "nodes/proxy also lets its holder run commands in pods, so give it only to administrators"
         remedies[HTTPStatus.FORBIDDEN] = f"{rule_to_add('get', 'nodes/proxy')}; {caution}"
-        path = f"{_NODES}/{name}/proxy/configz"
+        path = f"{NODES}/{name}/proxy/configz"
         return self._get("read the kubelet's /configz", path, _Configz, remedies).kubeletconfig
 
     def pods(self, name: str) -> list[Pod]:
         """Those that the node has and that have not finished, oldest first."""
-        remedies: dict[int | None, str] = {HTTPStatus.FORBIDDEN: rule_to_add("list", "pods")}
-        query = {"fieldSelector": f"spec.nodeName={name},{_UNFINISHED}"}
+        remedies: Remedies = {HTTPStatus.FORBIDDEN: rule_to_add("list", "pods")}
+        query = {"fieldSelector": f"spec.nodeName={name},{UNFINISHED_PODS}"}
         bodies = list(self._items("the node's pods", PODS, query, remedies))
         try:
-            bodies.sort(key=lambda body: decode(body, _Object).metadata.creation_timestamp or "")
+            bodies.sort(key=lambda body: decode(body, ApiObject).metadata.creation_timestamp or "")
             return [read_pod(body).pod for body in bodies]
         except (ApiError, msgspec.DecodeError) as error:
             raise WardenError(f"a pod of node {name} cannot be read: {error}") from error
@@ -160,7 +136,7 @@ class Queries:
         what: str,
         path: str,
         selectors: Mapping[str, str],
-        remedies: Mapping[int | None, str],
+        remedies: Remedies,
         accept: str = "*/*",
     ) -> Iterator[msgspec.Raw]:
         """A page at a time, since a large cluster's reports come to tens of megabytes."""
@@ -177,7 +153,7 @@ class Queries:
         task: str,
         path: str,
         kind: type[_Answer],
-        remedies: Mapping[int | None, str],
+        remedies: Remedies,
         query: Mapping[str, str] | None = None,
         accept: str = "*/*",
     ) -> _Answer:

@@ -18,7 +18,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from cpuwarden.cluster.client import rule_to_add, timestamp
+from cpuwarden.cluster.client import rule_to_add
+from cpuwarden.cluster.objects import timestamp
 from cpuwarden.core.assignments import Assignments, PodAssignment
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError

@@ -5,23 +5,23 @@ A Job needs nothing more from us, so that of a node which is down is simply left
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from lightkube.types import PatchType
 
-from cpuwarden.cluster.client import Api, ApiError, Informer, Retry, decode
+from cpuwarden.cluster.client import Api, ApiError, decode, if_found
 from cpuwarden.cluster.credentials import find_credentials
+from cpuwarden.cluster.informer import Informer
+from cpuwarden.cluster.objects import NODES, ApiObject, owned_by
 from cpuwarden.cluster.publisher import delete_report, delete_topology
+from cpuwarden.cluster.retry import retried
 from cpuwarden.core.errors import InputError, WardenError
 from cpuwarden.formats.documents import convert, dig, load_documents, read_input, within
-
-_Answer = TypeVar("_Answer")
 
 # Since the last step forward. It is less than the five minutes for which Helm waits, so that we can say why.
 _PATIENCE_S = 240.0
@@ -34,13 +34,6 @@ _AFFINITY = ("affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringE
 _SELECTORS = {"In": "{0} in ({1})", "NotIn": "{0} notin ({1})", "Exists": "{0}", "DoesNotExist": "!{0}"}
 
 
-class _Metadata(msgspec.Struct, rename="camel"):
-    name: str
-    uid: str
-    labels: dict[str, str] = {}
-    deletion_timestamp: str | None = None
-
-
 class _Condition(msgspec.Struct):
     type: str
     status: str
@@ -51,8 +44,9 @@ class _Status(msgspec.Struct):
     active: int = 0
 
 
-class _Object(msgspec.Struct):
-    metadata: _Metadata
+class _Object(ApiObject):
+    """A Node or a Job."""
+
     status: _Status = msgspec.field(default_factory=_Status)
 
     def is_(self, condition: str) -> bool:
@@ -90,7 +84,7 @@ class JobTemplate:
         job["metadata"] |= {
             "generateName": f"release-{name.replace('.', '-')[:44]}-",
             # The Job of a node that never returns goes with the Node.
-            "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid}],
+            **owned_by("v1", "Node", name, uid),
         }
         term = _only_term(job)
         term.clear()
@@ -124,12 +118,9 @@ class _Account:
     async def keep(self) -> None:
         """The account goes with our Job, however that ends. What has no namespace cannot belong to a Job."""
         here = f"namespaces/{self._namespace}"
-        try:
-            job = await self._as_owner("batch/v1", "Job", f"/apis/batch/v1/{here}/jobs/{_HOOK}")
-        except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return  # Somebody runs the command by hand.
-            raise
+        job = await if_found(self._as_owner("batch/v1", "Job", f"/apis/batch/v1/{here}/jobs/{_HOOK}"))
+        if job is None:
+            return  # Somebody runs the command by hand.
         cluster_role = await self._as_owner(f"{_RBAC}/v1", "ClusterRole", self._cluster_role)
         for path, owner in (
             (f"/api/v1/{here}/serviceaccounts/{_HOOK}", job),
@@ -157,11 +148,10 @@ class _Account:
         for path in (self._role, self._cluster_role) if self._kept else ():
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PARTING_S):
-                    await _retried("delete our own role", partial(_delete, self._api, path))
+                    await retried("delete our own role", partial(_delete, self._api, path))
 
     async def _as_owner(self, version: str, kind: str, path: str) -> dict[str, object]:
-        uid = decode(await self._api.get(path), _Object).metadata.uid
-        return {"ownerReferences": [{"apiVersion": version, "kind": kind, "name": _HOOK, "uid": uid}]}
+        return owned_by(version, kind, _HOOK, decode(await self._api.get(path), ApiObject).metadata.uid)
 
 
 class _Uninstall:
@@ -191,14 +181,15 @@ class _Uninstall:
         problem = "the API server does not let us keep our account; no node was released"
         try:
             async with asyncio.timeout(_PATIENCE_S) as self._patience:
-                await _retried("keep our account", self._account.keep)
+                # Argo CD creates this pod and its role in no particular order.
+                await retried("keep our account", self._account.keep)
                 problem = (
                     "the agents are still installed, or the API server does not say; no node was released"
                 )
                 await self._outlast_agents("DaemonSets", f"/apis/apps/v1/{namespace}/daemonsets")
                 await self._outlast_agents("pods", f"/api/v1/{namespace}/pods")
                 problem = "not every node got its Job"
-                for node in await _retried("list the nodes", self._nodes):
+                for node in await retried("list the nodes", self._nodes):
                     await self._start(node)
                 problem = ""
                 await self._follow_jobs()
@@ -219,7 +210,7 @@ class _Uninstall:
                 self._went_forward()
 
         def put(uid: str, body: msgspec.Raw) -> None:
-            metadata = decode(body, _Object).metadata
+            metadata = decode(body, ApiObject).metadata
             if metadata.labels.get("app.kubernetes.io/name") in _AGENTS and not metadata.deletion_timestamp:
                 staying.add(uid)
             else:
@@ -233,10 +224,10 @@ class _Uninstall:
     async def _start(self, node: _Object) -> None:
         name = node.metadata.name
         job = self._template.for_node(name, node.metadata.uid)
-        created = await _retried("create a Job", partial(self._api.send, "POST", self._jobs, job))
+        created = await retried("create a Job", partial(self._api.send, "POST", self._jobs, job))
         self._waiting[decode(created, _Object).metadata.name] = node
         for delete in (delete_report, delete_topology):
-            await _retried("delete a node's report", partial(delete, self._api, name))
+            await retried("delete a node's report", partial(delete, self._api, name))
         self._went_forward()
 
     async def _follow_jobs(self) -> None:
@@ -264,7 +255,7 @@ class _Uninstall:
         if (node := self._waiting.get(job)) is None:
             return
         name = node.metadata.name
-        namesakes = await _retried("look for a node", partial(self._nodes, name))
+        namesakes = await retried("look for a node", partial(self._nodes, name))
         if any(it.metadata.uid == node.metadata.uid for it in namesakes):
             self._failed.append(job)
         else:
@@ -278,7 +269,7 @@ class _Uninstall:
             return
         if job.is_("Complete"):
             self._say(f"released {node.metadata.name}")
-            await _retried("delete a Job", partial(_delete, self._api, f"{self._jobs}/{name}"))
+            await retried("delete a Job", partial(_delete, self._api, f"{self._jobs}/{name}"))
         elif job.is_("Failed"):
             self._failed.append(name)
         # Its pod must exist before the uninstall takes the service account away.
@@ -304,7 +295,7 @@ class _Uninstall:
         query = (
             {"fieldSelector": f"metadata.name={name}"} if name else {"labelSelector": self._template.selector}
         )
-        pages = self._api.pages("/api/v1/nodes", query)
+        pages = self._api.pages(NODES, query)
         return [decode(item, _Object) async for page in pages for item in page.items or ()]
 
     def _went_forward(self) -> None:
@@ -322,18 +313,4 @@ async def _listed(informer: Informer) -> AsyncIterator[None]:
 
 
 async def _delete(api: Api, path: str) -> None:
-    try:
-        await api.send("DELETE", path, {"propagationPolicy": "Background"})
-    except ApiError as error:
-        if error.status != HTTPStatus.NOT_FOUND:
-            raise
-
-
-async def _retried(task: str, call: Callable[[], Awaitable[_Answer]]) -> _Answer:
-    """Even after a refusal: Argo CD creates this pod and its role in no particular order."""
-    retry = Retry(task)
-    while True:
-        try:
-            return await call()
-        except ApiError as error:
-            await retry.wait_after(error)
+    await if_found(api.send("DELETE", path, {"propagationPolicy": "Background"}))

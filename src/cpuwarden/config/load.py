@@ -32,7 +32,7 @@ class LoadedSettings:
     warnings: tuple[str, ...] = ()
     """Ready to print; they include the look-alikes."""
     files: tuple[Path, ...] = ()
-    """Every file and folder that was read."""
+    """Every file and directory that was read."""
     missing: tuple[Path, ...] = ()
     """Files that a flag or a unit names and that are not there, so that `settings` is only a guess."""
     doubt: InputError | None = None

@@ -1,4 +1,4 @@
-"""Follows paths, folders and flags to the layers that they stand for.
+"""Follows paths, directories and flags to the layers that they stand for.
 
 Installers wrap the kubelet's settings in formats of their own, which are not read here. So that none is
 taken for a kubelet with default settings, a CPU setting that a file mentions must be one that was read.
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from cpuwarden.config import flags
+from cpuwarden.config import flags, scripts
 from cpuwarden.config.checks import LookAlike, refuse_unknown_keys, similar_flags, similar_keys
 from cpuwarden.config.layers import Kind, Layer
 from cpuwarden.config.table import BY_FLAG, NUMA_OPTIONS, OPTIONS, POLICY, SETTINGS
@@ -84,19 +84,19 @@ class Sources:
         for path in paths:
             for file in self._drop_ins(path) if os.path.isdir(path) else [path]:
                 text, source = self._read(file), source_name(file)
-                if flags.is_unit(text):
+                if scripts.is_unit(text):
                     units[source] = text
                     continue
                 self._add_unit(units)
                 units = {}
                 with within("", source):
-                    if (argv := flags.flag_file_arguments(text)) is None:
+                    if (argv := scripts.flag_file_arguments(text)) is None:
                         self._add_documents(text, source, file.parent)
                     else:
                         before = len(self.absent)
                         self._add_flags(argv, {source: text}, strict=True)
                         # It is only a part of a command, and can be tried by itself.
-                        if flags.is_environment_file(text):
+                        if scripts.is_environment_file(text):
                             del self.absent[before:]
         self._add_unit(units)
 
@@ -105,8 +105,8 @@ class Sources:
         layer, other = flags.parse_command_line(argv, source)
         if config := self._target(other.get("config", ""), f"{source}: --config"):
             self._add_documents(self._read(config), str(config), Path("/", other["config"]).parent)
-        if folder := self._target(other.get("config-dir", ""), f"{source}: --config-dir"):
-            for file in self._drop_ins(folder):
+        if directory := self._target(other.get("config-dir", ""), f"{source}: --config-dir"):
+            for file in self._drop_ins(directory):
                 if target := self._target(str(file.relative_to(self._root)), f"{source}: --config-dir"):
                     self._add_documents(self._read(target), str(file), Path("/", other["config-dir"]))
         if not layer.fields and not other:
@@ -133,7 +133,7 @@ class Sources:
 
         if texts:
             with within("", source):
-                argv = flags.unit_arguments("\n".join(texts.values()), read_environment_file)
+                argv = scripts.unit_arguments("\n".join(texts.values()), read_environment_file)
                 names = (word.partition("=")[0].replace("_", "-") for word in argv if word.startswith("--"))
                 if not self.of_a_kubelet and flags.kubelet_words().keys().isdisjoint(names):
                     remedy = (
@@ -169,7 +169,7 @@ class Sources:
                     self.warnings.append(f"{name}: line {number} is not read as it seems; {remedy}")
         self.add_command_line(argv, source)
 
-    def _add_documents(self, text: str, source: str, folder: Path) -> None:
+    def _add_documents(self, text: str, source: str, directory: Path) -> None:
         try:
             documents = load_documents(text, source)
         except InputError as error:
@@ -199,7 +199,7 @@ class Sources:
             # As in the kubelet, a relative path starts from the file that holds it.
             if isinstance(pods := layer.fields.get("staticPodPath"), str) and pods and pods[0] != "/":
                 layer = layer._replace(
-                    fields={**layer.fields, "staticPodPath": str(folder.absolute() / pods)}
+                    fields={**layer.fields, "staticPodPath": str(directory.absolute() / pods)}
                 )
             self.add_layer(layer)
 
@@ -218,12 +218,12 @@ class Sources:
             self.warnings.append(str(self.absent[-1]))
         return None
 
-    def _drop_ins(self, folder: Path) -> list[Path]:
-        self.files.append(folder)
-        found = list_folder(folder, recursive=True)
+    def _drop_ins(self, directory: Path) -> list[Path]:
+        self.files.append(directory)
+        found = list_folder(directory, recursive=True)
         for file in found:
             if file.suffix in (".yaml", ".yml", ".json"):
-                self.warnings.append(f"{file} is not read: in a drop-in folder, names end in .conf")
+                self.warnings.append(f"{file} is not read: in a drop-in directory, names end in .conf")
         return [file for file in found if file.suffix == ".conf"]
 
     def _read(self, file: Path) -> str:

@@ -7,19 +7,16 @@ Format 1 has entries by container id, and 2 by pod and container. Format 3 (Kube
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import msgspec
 
-from cpuwarden.core.assignments import Assignments
 from cpuwarden.core.cpuset import CpuSet
-from cpuwarden.core.errors import InputError, WardenError
-from cpuwarden.core.pools import derive_pools
-from cpuwarden.core.settings import CpuPolicy, PolicyOption, Settings
+from cpuwarden.core.errors import InputError
+from cpuwarden.core.settings import Settings
 from cpuwarden.core.stock_kubelet import checkpoint_objection
 from cpuwarden.formats.units import fnv1a
-from cpuwarden.kubelet.refit import claims_of, kubelet_count, refit
 
 FILE_NAME = "cpu_manager_state"
 POD_POOL = "(pod)"
@@ -205,36 +202,3 @@ def objection(state: Checkpoint, settings: Settings, online: CpuSet, reserved: C
         entries=state.grants,
         checksum_ok=state.checksum_ok,
     )
-
-
-def kubelet_checkpoint(assignments: Assignments) -> str:
-    """A file on which a static kubelet takes over with every pod still running, or else `WardenError`."""
-    topology, reserved = assignments.pools.topology, assignments.pools.reserved
-    settings = replace(assignments.pools.settings, policy=CpuPolicy.STATIC)
-    # The kubelet chooses among all online CPUs. If it refuses the settings, no choice is known.
-    with suppress(InputError):
-        reserved = derive_pools(topology, settings, like_kubelet=True).reserved
-    claims = {uid: claims_of(each.pod, each.grants, settings) for uid, each in assignments.pods.items()}
-    fitted = refit(topology, settings, reserved, claims, assignments.pools.usable)
-    refused = {uid: [cause] for uid, cause in fitted.refused.items()}
-    if PolicyOption.FULL_PCPUS_ONLY in settings.options:
-        threads = len(topology.online) // len(topology.cores)
-        # Kubelet 1.34 wants room for a container before it sees that the container has its CPUs already.
-        free = len(fitted.shared - CpuSet.union(core for core in topology.cores if core & reserved))
-        for uid, each in assignments.pods.items():
-            counts = [kubelet_count(each.pod, it) for it in each.pod.containers if each.pod.namespace]
-            if any(count % threads for count in counts):
-                refused.setdefault(uid, []).append("full-pcpus-only forbids its request")
-            elif (largest := max(counts, default=0)) > free and not assignments.pools.like_kubelet:
-                need = f"under full-pcpus-only it needs {largest} more CPUs free to be admitted again"
-                refused.setdefault(uid, []).append(f"{need}, and {free} would be")
-    if refused:
-        pods = [f"{assignments.pods[uid].pod.full_name} ({', '.join(why)})" for uid, why in refused.items()]
-        raise WardenError(
-            f"a static kubelet would end these running pods: {', '.join(pods)}",
-            remedy="move them, or other pods with exclusive CPUs, to another node first",
-        )
-    text = render_checkpoint(CpuPolicy.STATIC, fitted.shared, fitted.grants)
-    if cause := objection(parse_checkpoint(text, FILE_NAME), settings, topology.online, reserved):
-        raise WardenError(f"the kubelet would refuse the file: {cause}", remedy="check its reservation")
-    return text

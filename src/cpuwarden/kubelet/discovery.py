@@ -1,4 +1,4 @@
-"""Finds this node's kubelet: the settings that it runs with, and where it and its runtime listen."""
+"""Finds this node's kubelet, and the settings that it runs with."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from cpuwarden.config.flags import named_values
 from cpuwarden.core.cgroups.names import CgroupNames
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import CgroupDriver, CpuPolicy, PolicyOption
-from cpuwarden.kubelet.checkpoint import parse_checkpoint
+from cpuwarden.kubelet.checkpoint import FILE_NAME, parse_checkpoint
 from cpuwarden.kubelet.embedded import (
     K3S_UNITS,
     MICROK8S_ARGS,
@@ -21,6 +21,7 @@ from cpuwarden.kubelet.embedded import (
     k3s_invocation,
     microk8s_invocation,
 )
+from cpuwarden.kubelet.sockets import find_pod_resources_socket
 from cpuwarden.linux.files import short_address
 from cpuwarden.linux.filetree import FolderTree, under_root
 from cpuwarden.linux.procfs import read_stat
@@ -119,6 +120,10 @@ def kubelet_names(kubelet: KubeletSettings) -> CgroupNames:
     return CgroupNames.for_setting(kubelet.settings.cgroup_driver, kubelet.settings.cgroup_root)
 
 
+def checkpoint_file(kubelet: KubeletSettings, root: Path) -> Path:
+    return under_root(root, kubelet.root_dir) / FILE_NAME
+
+
 def kubelet_runs(root_dir: str, root: Path) -> bool:
     """One that is built into a program of another name shows only by its socket."""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
@@ -214,15 +219,15 @@ def _installed(root: Path) -> Iterator[KubeletSettings]:
 
 
 def _unit_files(root: Path, *names: str) -> list[Path]:
-    """The first of these units, and its drop-ins, which apply in the order of their names in any folder."""
-    places = ((name, under_root(root, f"{folder}/{name}")) for name in names for folder in UNIT_FOLDERS)
+    """The first of these units, and its drop-ins, which apply by name, whatever their directory."""
+    places = ((name, under_root(root, f"{directory}/{name}")) for name in names for directory in UNIT_FOLDERS)
     unit_name, unit = next((place for place in places if os.path.isfile(place[1])), ("", None))
     if unit is None:
         return []
     drop_ins: dict[str, Path] = {}
-    for folder in UNIT_FOLDERS:
-        for name in FolderTree(under_root(root, f"{folder}/{unit_name}.d")).names("/"):
-            drop_ins.setdefault(name, under_root(root, f"{folder}/{unit_name}.d/{name}"))
+    for directory in UNIT_FOLDERS:
+        for name in FolderTree(under_root(root, f"{directory}/{unit_name}.d")).names("/"):
+            drop_ins.setdefault(name, under_root(root, f"{directory}/{unit_name}.d/{name}"))
     in_order = [drop_ins[name] for name in sorted(drop_ins) if name.endswith(".conf")]
     return [unit, *filter(os.path.isfile, in_order)]
 
@@ -233,8 +238,8 @@ def _with_policy_in_force(
     """A kubelet runs only with the policy in its state file, whatever its configuration says by now."""
     if found.settings.policy is CpuPolicy.STATIC:
         return found
-    path = f"{found.root_dir}/cpu_manager_state"
-    text = FolderTree(under_root(root, found.root_dir)).read("/cpu_manager_state")
+    path = f"{found.root_dir}/{FILE_NAME}"
+    text = FolderTree(under_root(root, found.root_dir)).read(FILE_NAME)
     try:
         if not text or parse_checkpoint(text, path).policy != CpuPolicy.STATIC:
             return found
@@ -257,32 +262,3 @@ def _with_driver_in_use(found: KubeletSettings, root: Path) -> KubeletSettings:
     if len(drivers) != 1:
         return found
     return replace(found, settings=replace(settings, cgroup_driver=drivers[0]))
-
-
-_NRI = "/var/run/nri/nri.sock"
-_CRI_DEFAULTS = (
-    "/run/containerd/containerd.sock",
-    "/run/k3s/containerd/containerd.sock",
-    "/run/k0s/containerd.sock",
-    "/run/crio/crio.sock",
-)
-
-
-def find_nri_socket(root: Path) -> Path:
-    return under_root(root, _NRI)
-
-
-def find_cri_socket(endpoint: str | None, root: Path) -> Path:
-    """The kubelet's `containerRuntimeEndpoint`, or else the first well-known socket that exists.
-
-    A named endpoint is never passed over: any other socket belongs to a runtime that the kubelet does
-    not use, and which would report a node with no pods.
-    """
-    if endpoint:
-        return under_root(root, endpoint.removeprefix("unix://"))
-    candidates = [under_root(root, path) for path in _CRI_DEFAULTS]
-    return next((path for path in candidates if path.is_socket()), candidates[0])
-
-
-def find_pod_resources_socket(kubelet_root_dir: str, root: Path) -> Path:
-    return under_root(root, f"{kubelet_root_dir}/pod-resources/kubelet.sock")

@@ -8,12 +8,12 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from cpuwarden.config import flags
+from cpuwarden.config import flags, scripts
 from cpuwarden.core.errors import InputError
 from cpuwarden.formats.documents import convert, dig, load_documents, read_input
 from cpuwarden.linux.filetree import FolderTree, under_root
 
-MICROK8S_ARGS = f"{flags.SNAP_VARIABLES['SNAP_DATA']}/args/kubelet"
+MICROK8S_ARGS = f"{scripts.SNAP_VARIABLES['SNAP_DATA']}/args/kubelet"
 K3S_UNITS = ("k3s.service", "k3s-agent.service")
 
 _K3S_CONFIG = "/etc/rancher/k3s/config.yaml"
@@ -40,7 +40,7 @@ def microk8s_invocation(args_file: str, root: Path) -> Invocation:
         )
     lines = (line for line in read_input(path).splitlines() if not line.lstrip().startswith("#"))
     words = re.sub("[\"']", "", " ".join(lines)).split()
-    return Invocation([Template(word).safe_substitute(flags.SNAP_VARIABLES) for word in words], str(path))
+    return Invocation([Template(word).safe_substitute(scripts.SNAP_VARIABLES) for word in words], str(path))
 
 
 def k3s_invocation(unit_files: Sequence[Path], root: Path) -> Invocation:
@@ -48,7 +48,7 @@ def k3s_invocation(unit_files: Sequence[Path], root: Path) -> Invocation:
     tree = FolderTree()
     text = "\n".join(map(read_input, unit_files))
     with _quoting_nothing(" + ".join(map(str, unit_files))):
-        words, variables = flags.unit_command(
+        words, variables = scripts.unit_command(
             text, lambda name, optional: tree.read(str(under_root(root, name).absolute())) or ""
         )
     given = list(flags.named_values([_long_form(word) for word in words]))
@@ -61,7 +61,7 @@ def k3s_invocation(unit_files: Sequence[Path], root: Path) -> Invocation:
     arguments = [f"kubeconfig={agent}/kubelet.kubeconfig"]
     extra = [value for name, value in given if name == "kubelet-arg" and value]
     if os.path.isdir(under_root(root, drop_ins)):
-        # Since 1.32 its defaults are in this folder, and so are copies of the files that these two name.
+        # Since 1.32 its defaults are in this directory, and so are copies of the files that these two name.
         extra = [it for it in extra if it.lstrip("-").partition("=")[0] not in ("config", "config-dir")]
         arguments.append(f"config-dir={drop_ins}")
     else:

@@ -11,9 +11,12 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from cpuwarden.cluster.client import Api, Informer, outlive_faults
+from cpuwarden.cluster.client import Api
 from cpuwarden.cluster.credentials import Credentials
+from cpuwarden.cluster.informer import Informer
+from cpuwarden.cluster.objects import UNFINISHED_PODS
 from cpuwarden.cluster.report import READ_REMEDIES, REPORTS
+from cpuwarden.cluster.retry import outlive_faults
 from cpuwarden.cluster.scheduler.extender import Extender, with_hint
 from cpuwarden.cluster.scheduler.fleet import Fleet
 from cpuwarden.core.errors import InputError, WardenError
@@ -24,7 +27,6 @@ from cpuwarden.formats.pods import PODS, read_pod
 
 _log = logging.getLogger(__name__)
 
-_UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 _MAX_REQUEST_BYTES = 32 * 2**20
 _CATCH_UP_S = 3.0
 _POLL_S = 0.05
@@ -177,7 +179,7 @@ async def serve(credentials: Credentials, address: Address) -> None:
         reports = Informer(
             api, "NodeCPUReports", REPORTS, fleet.put_report, fleet.drop_report, remedies=READ_REMEDIES
         )
-        pods = Informer(api, "pods", PODS, fleet.put_pod, fleet.drop_pod, _UNFINISHED_PODS)
+        pods = Informer(api, "pods", PODS, fleet.put_pod, fleet.drop_pod, UNFINISHED_PODS)
         verbs = Verbs(extender, lambda: reports.current and pods.current)
         runner = web.AppRunner(make_app(verbs), access_log=None, shutdown_timeout=_CATCH_UP_S)
         await runner.setup()

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from cpuwarden.config import KubeletSettings
 from cpuwarden.core.notices import Condition, ConditionId
-from cpuwarden.kubelet.discovery import find_cri_socket, find_nri_socket, find_pod_resources_socket
+from cpuwarden.kubelet.sockets import find_cri_socket, find_nri_socket, find_pod_resources_socket
 from cpuwarden.runtimes.contract import Manager
 from cpuwarden.runtimes.cri.client import CriClient
 from cpuwarden.runtimes.cri.nri.connection import serve

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from itertools import accumulate, combinations, islice
 
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
-from cpuwarden.core.pods import Container, Pod, Qos, Role
 from cpuwarden.core.settings import NumaPolicy, NumaScope, PolicyOption, Settings
 from cpuwarden.core.topology import Topology
 
@@ -33,47 +32,20 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Refit:
+class Fitted:
     shared: CpuSet
     grants: Mapping[str, Mapping[str, CpuSet]]
     refused: Mapping[str, str]
     """By UID, why the kubelet would not admit the pod again."""
 
 
-def kubelet_count(pod: Pod, container: Container) -> int:
-    """How many CPUs the kubelet grants it, whatever its annotations say."""
-    whole, fraction = divmod(container.resources.requests.millicpu, 1000)
-    return whole if pod.qos is Qos.GUARANTEED and not pod.pod_resources and not fraction else 0
-
-
-def claims_of(pod: Pod, grants: Mapping[str, CpuSet], settings: Settings) -> list[Claim]:
-    """Init containers come last, so that they borrow from the others."""
-    counts = {each.name: kubelet_count(pod, each) for each in pod.containers}
-    inits = frozenset(each.name for each in pod.containers if each.role is Role.INIT)
-    # In pod scope the sizes of all entries are compared, even of those that the kubelet would not make.
-    exact = settings.numa_policy.binding and settings.numa_scope is NumaScope.POD and any(counts.values())
-    claims = [Claim(name, len(cpus), cpus) for name, cpus in grants.items() if name not in counts]
-    earlier_sidecars: set[str] = set()
-    sharers = {name: set(inits) for name in counts}
-    for each in pod.containers:
-        if each.role is Role.SIDECAR:
-            earlier_sidecars.add(each.name)
-        elif each.role is Role.INIT:
-            sharers[each.name] = set(counts) - earlier_sidecars
-    for each in sorted(pod.containers, key=lambda each: each.name in inits):
-        cpus = grants.get(each.name, NO_CPUS)
-        if size := counts[each.name] or (0 if exact else len(cpus)):
-            claims.append(Claim(each.name, size, cpus, frozenset(sharers[each.name]), each.device_nodes))
-    return claims
-
-
-def refit(
+def fit_entries(
     topology: Topology,
     settings: Settings,
     reserved: CpuSet,
     pods: Mapping[str, Sequence[Claim]],
     usable: CpuSet,
-) -> Refit:
+) -> Fitted:
     """Earlier pods and claims have the first choice. CPUs that are not `usable` are the last."""
     strict = PolicyOption.STRICT_RESERVATION in settings.options
     free = topology.online - reserved
@@ -98,7 +70,7 @@ def refit(
         free -= CpuSet.union(grants[uid].values())
     held = CpuSet.union(cpus for containers in grants.values() for cpus in containers.values())
     # The file must account for every online CPU, usable or not.
-    return Refit(topology.online - held - (reserved if strict else NO_CPUS), grants, refused)
+    return Fitted(topology.online - held - (reserved if strict else NO_CPUS), grants, refused)
 
 
 class _Chooser:

@@ -15,8 +15,9 @@ from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import WardenError
 from cpuwarden.core.pods import Role
 from cpuwarden.core.settings import NumaPolicy, NumaScope, PolicyOption
-from cpuwarden.kubelet.checkpoint import kubelet_checkpoint, parse_checkpoint, render_checkpoint
+from cpuwarden.kubelet.checkpoint import parse_checkpoint, render_checkpoint
 from cpuwarden.kubelet.discovery import find_kubelet
+from cpuwarden.kubelet.handover import kubelet_checkpoint
 from cpuwarden.kubelet.prepare import prepare
 from cpuwarden.linux.files import short_address
 from tests.support.builders import F8, N16, S8, container, cpus, machine, pod, pools, unplugged
@@ -91,7 +92,7 @@ def test_a_file_that_the_kubelet_accepts_is_not_touched(node):
 def test_containers_keep_the_cpus_that_hold_and_the_original_is_saved(node, topology, fields, shared, a):
     node.checkpoint("0,4-7", a="1-2", b="3")
     original = node.file.read_bytes()
-    assert node.prepare(topology, **fields).startswith("refitted")
+    assert node.prepare(topology, **fields).startswith("repaired")
     assert node.written() == (shared, {"a": {"app": a}, "b": {"app": "3"}})
     assert node.prepare(topology, **fields).startswith("nothing to prepare")
     assert node.copy.read_bytes() == original
@@ -197,10 +198,10 @@ def test_the_file_of_a_kubelet_that_listens_is_not_touched(node):
         listener.listen()
         assert "while the kubelet runs" in node.prepare()
         assert node.file.read_text() == ""
-    assert node.prepare().startswith("refitted")
+    assert node.prepare().startswith("repaired")
 
 
-def test_any_refitted_file_meets_the_kubelets_rules_and_keeps_what_holds(node):
+def test_any_repaired_file_meets_the_kubelets_rules_and_keeps_what_holds(node):
     chance = random.Random(1)
     for _ in range(60):
         order = chance.sample(range(1, 16), 12)
