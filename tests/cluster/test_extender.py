@@ -3,6 +3,7 @@ import itertools
 import json
 from dataclasses import replace
 
+import msgspec
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 from click.testing import CliRunner
@@ -10,18 +11,20 @@ from click.testing import CliRunner
 from cpuwarden.cli.main import cpuwarden
 from cpuwarden.cli.scheduler import parse_loopback
 from cpuwarden.cluster.client import ApiError, UnreachableError
-from cpuwarden.cluster.report import STALE_AFTER_S
+from cpuwarden.cluster.overview import summarize
+from cpuwarden.cluster.report import STALE_AFTER_S, ReportObject
 from cpuwarden.cluster.scheduler import server
 from cpuwarden.cluster.scheduler.extender import SETTLE_AFTER_S, SILENT, UNREADABLE, BindError, Extender
 from cpuwarden.cluster.scheduler.fleet import Fleet
 from cpuwarden.cluster.scheduler.server import Verbs, make_app
 from cpuwarden.core.assignments import Assignments
-from cpuwarden.core.decide import Checker, decide
+from cpuwarden.core.decide import Checker, KubeletReported, decide
+from cpuwarden.core.guard import GuardedPod, guarded_pools
 from cpuwarden.core.request import NUMA_HINT
 from cpuwarden.core.settings import NumaPolicy
 from cpuwarden.formats.pods import read_pod
 from tests.cluster.api_objects import NOW, raw, stored_pod, stored_report
-from tests.support.builders import CRITICAL, N16, cpus, empty_node, guaranteed, place
+from tests.support.builders import CRITICAL, N16, cpus, empty_node, guaranteed, machine, place, settings
 
 EMPTY = empty_node(N16, reserved="0,8", numa_policy=NumaPolicy.SINGLE_NUMA_NODE)
 
@@ -271,6 +274,29 @@ def test_a_guarded_node_offers_its_isolated_cpus_but_none_that_are_not_usable():
     narrowed = guarding(empty_node(N16, root="0-5"))
     assert narrowed.takes(5)
     assert not narrowed.takes(6)
+
+
+@pytest.mark.parametrize(
+    ("root", "grants", "largest"),
+    [
+        # CPUs 1-3 were replaced, but the kubelet counts them as taken, and has only two on each other node.
+        ("0,4-31", ["1-3,17-19", "4-6,20-22", "8-10,24-26", "12-14,28-30"], 2),
+        # A replacement lies on the last NUMA node, which to the kubelet is still empty.
+        ("0,2-31", ["1-3,17-19", "4-6,20-22", "8-11,24-27"], 8),
+        # CPUs 1-3 were granted twice, so fewer are left than the kubelet counts.
+        ("0-31", ["1-3,17-19", "4-7,20-23", "8-11,24-27", "1-3"], 5),
+    ],
+)
+def test_a_guarded_node_takes_what_its_kubelet_admits_and_the_agent_can_make_good(root, grants, largest):
+    rules = settings(reserved="0,16", numa_policy=NumaPolicy.SINGLE_NUMA_NODE)
+    topology = machine(sockets=4, cores=4, threads=2)
+    pools = guarded_pools(topology, rules, cpus(root), topology.online)
+    pods = [GuardedPod(guaranteed(f"on-{it}", len(cpus(it))), {"app": cpus(it)}) for it in grants]
+    node = decide(Assignments(pools), KubeletReported(pools, pods)).assignments
+    assert guarding(node).takes(largest)
+    assert not guarding(node).takes(largest + 1)
+    sent = msgspec.json.decode(raw(stored_report("a", node, mode="guard")), type=ReportObject)
+    assert summarize(sent, NOW).largest == largest
 
 
 def test_a_guarded_node_that_is_silent_or_unreadable_is_a_stock_one():

@@ -6,11 +6,11 @@ an older definition of the kind lets through.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from http import HTTPStatus
 from itertools import islice
 from typing import Annotated, TypeVar
@@ -18,8 +18,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from cpuwarden.cluster.client import rule_to_add
-from cpuwarden.cluster.objects import timestamp
+from cpuwarden.cluster.client import Remedies, rule_to_add
+from cpuwarden.cluster.objects import ApiObject, timestamp
 from cpuwarden.core.assignments import Assignments, PodAssignment
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
@@ -34,7 +34,7 @@ HEARTBEAT_S = 60.0
 STALE_AFTER_S = 3 * HEARTBEAT_S
 OBSERVERS_PACE = 10
 """Both of those are so many times longer for an observer, on whose report no pod's placement rests."""
-READ_REMEDIES: Mapping[int | None, str] = {
+READ_REMEDIES: Remedies = {
     HTTPStatus.NOT_FOUND: "that kind is missing; install the chart, or `kubectl apply -k deploy/reports`",
     HTTPStatus.FORBIDDEN: rule_to_add("list", "nodecpureports", "cpuwarden.io"),
 }
@@ -150,10 +150,6 @@ class _Examined(msgspec.Struct):
     doctor: Examination | msgspec.UnsetType | None = msgspec.UNSET
 
 
-class _Name(msgspec.Struct):
-    name: str
-
-
 class Header(msgspec.Struct):
     """The part of `report` that every version has."""
 
@@ -161,10 +157,9 @@ class Header(msgspec.Struct):
     mode: str = Mode.MANAGE
 
 
-class ReportObject(msgspec.Struct):
+class ReportObject(ApiObject):
     """What every version has in common."""
 
-    metadata: _Name
     heartbeat: str
     report: msgspec.Raw
 
@@ -186,10 +181,13 @@ class ReportObject(msgspec.Struct):
         return True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ReportedNode:
     assignments: Assignments
-    """Good for placing CPUs, on a guarded node as its kubelet would. It has no shared pods or memory."""
+    """Good for placing CPUs. It has no shared pods or memory.
+
+    On a guarded node it is the kubelet that admits pods, so these are its grants, without corrections.
+    """
     unrequested: int
     degraded: Mapping[str, str]
     mode: Mode
@@ -197,28 +195,31 @@ class ReportedNode:
     usable: CpuSet
     reserved: CpuSet
     conditions: Sequence[Condition]
-    corrected: Mapping[str, Mapping[str, CpuSet]]
-    """By UID and container, what the kubelet granted in place of what `assignments` has."""
+    corrected: Mapping[str, PodAssignment]
+    """By UID, the pods that run on other CPUs than the kubelet granted, with those that they run on."""
 
-    @property
+    @cached_property
     def most_exclusive(self) -> int:
-        """Less than the pools offer where a kubelet hands out CPUs that are not usable."""
-        return len(self.assignments.pools.grantable & self.usable)
+        """The most that `assignments` can come to hold, if every grant is to run on CPUs of its own.
+
+        A kubelet also hands out CPUs that are not usable, and may have handed out one twice.
+        """
+        held = CpuSet.union(it.held for it in self.holders(kubelets=False).values())
+        uncounted = max(len(held) - len(self.assignments.exclusive), 0)
+        return len(self.assignments.pools.grantable & self.usable) - uncounted
 
     @property
     def replacements(self) -> CpuSet:
         """The CPUs that corrections have taken, which the kubelet may count as free."""
-        held = self.assignments.held
         return CpuSet.union(
-            held(uid, name) - cpus for uid, own in self.corrected.items() for name, cpus in own.items()
+            cpus - self.assignments.held(uid, name)
+            for uid, pod in self.corrected.items()
+            for name, cpus in pod.grants.items()
         )
 
     def holders(self, *, kubelets: bool) -> Mapping[str, PodAssignment]:
-        """With the agent's corrections, or as the kubelet has them."""
-        pods = dict(self.assignments.pods)
-        for uid, own in self.corrected.items() if kubelets else ():
-            pods[uid] = PodAssignment.from_grants(uid, {**pods[uid].grants, **own})
-        return pods
+        """As the kubelet has them, or with the agent's corrections."""
+        return self.assignments.pods if kubelets else {**self.assignments.pods, **self.corrected}
 
 
 def describe_node(
@@ -283,9 +284,13 @@ def read_report(body: msgspec.Raw, *, by_pod: bool = True) -> ReportedNode:
     report = _decode(body, _Received)
     holders = report.pods
     if not by_pod:
-        held = CpuSet.union(cpus for holder in holders.values() for cpus in holder.cpus.values())
-        holders = {"all": _Holder({"all": held})}
-    pods = {uid: PodAssignment.from_grants(uid, it.cpus, it.finished) for uid, it in holders.items()}
+        holders = {"all": _joined(holders.values())}
+    pods = {
+        uid: PodAssignment.from_grants(uid, it.cpus | it.kubelet, it.finished) for uid, it in holders.items()
+    }
+    corrected = {
+        uid: PodAssignment.from_grants(uid, it.cpus, it.finished) for uid, it in holders.items() if it.kubelet
+    }
     pools, usable, reserved = _pools(bytes(report.machine), bytes(report.settings), report.mode is Mode.GUARD)
     return ReportedNode(
         assignments=Assignments(pools, pods),
@@ -296,8 +301,16 @@ def read_report(body: msgspec.Raw, *, by_pod: bool = True) -> ReportedNode:
         usable=usable,
         reserved=reserved,
         conditions=report.conditions,
-        corrected={uid: holder.kubelet for uid, holder in holders.items() if holder.kubelet},
+        corrected=corrected,
     )
+
+
+def _joined(holders: Collection[_Holder]) -> _Holder:
+    held = {"all": CpuSet.union(cpus for it in holders for cpus in it.cpus.values())}
+    if not any(it.kubelet for it in holders):
+        return _Holder(held)
+    granted = CpuSet.union(cpus for it in holders for cpus in (it.cpus | it.kubelet).values())
+    return _Holder(held, kubelet={"all": granted})
 
 
 def read_examination(body: msgspec.Raw) -> Examination | None:

@@ -4,11 +4,10 @@ import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from http import HTTPStatus
 
 import msgspec
 
-from cpuwarden.cluster.client import Api, ApiError, UnreachableError
+from cpuwarden.cluster.client import Api, ApiError, UnreachableError, if_found
 from cpuwarden.cluster.scheduler.fleet import AgentNode, Fleet, with_pod
 from cpuwarden.core.assignments import Assignments
 from cpuwarden.core.decide import Checker, PodRemoved, check, decide
@@ -138,7 +137,8 @@ class Extender:
         if refusal := check(assignments, pod) if evicted else self._check(node, assignments, pod):
             return _reason(refusal)
         most = node.reported.most_exclusive
-        if most < len(assignments.pools.grantable) and len(with_pod(assignments, pod).exclusive) > most:
+        overstated = node.reported.corrected or most < len(assignments.pools.grantable)
+        if overstated and len(with_pod(assignments, pod).exclusive) > most:
             return f"cpuwarden: {Reason.UNEXPECTED}: {_ANY_SHORTAGE}"
         return None
 
@@ -180,12 +180,10 @@ class Extender:
         return hint
 
     async def _fetch(self, namespace: str, name: str, uid: str) -> ApiPod | None:
+        if (body := await if_found(self._api.get(_path(namespace, name)))) is None:
+            return None
         try:
-            found = read_pod(await self._api.get(_path(namespace, name)))
-        except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
+            found = read_pod(body)
         except (msgspec.DecodeError, InputError) as error:
             raise ApiError(f"the answer is not a Pod: {error}") from error
         return found if found.pod.uid == uid else None
