@@ -206,6 +206,7 @@ def test_an_error_names_the_file_that_wrote_the_key(load):
     [
         (WARDEN + "allowedCpus: 0-3", "allowedCpus: .*no such setting; did you mean allowedCPUs"),
         (WARDEN + "clusterDNS: []", "clusterDNS: .*no such setting"),
+        (WARDEN + "mode: manage", "mode: .*write auto"),
         (WARDEN + "minSharedCPUs: 0", "may never be empty"),
         (WARDEN + "isolateHost: 'true'", "isolateHost: expected true or false"),
         (WARDEN + "cgroupRoot: /pods/../..", "cgroupRoot: .* is not a cgroup name"),

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.errors import InputError
+from cpuwarden.core.notices import Mode
 from cpuwarden.core.pods import Amount
 from cpuwarden.core.settings import (
     CgroupDriver,
@@ -50,6 +51,15 @@ def one_of(choices: type[Choice]) -> Callable[[object], Choice | None]:
         return choices(str(value))
 
     return parse
+
+
+def mode(value: object) -> ModeSetting | None:
+    if value == Mode.MANAGE:
+        remedy = "write auto, which manages a node whose kubelet has cpuManagerPolicy: none"
+        raise InputError(
+            "the agent cannot be told to manage, since that depends on the kubelet", remedy=remedy
+        )
+    return one_of(ModeSetting)(value)
 
 
 def go_boolean(value: object) -> bool:
@@ -247,7 +257,7 @@ _DECLARED = (
     Setting("reservedMemory", None, reserved_memory, "reserved-memory", Shape.MEMORY),
     Setting("featureGates", "feature_gates", feature_gates, "feature-gates", Shape.GATES),
 
-    Setting("mode", "mode", one_of(ModeSetting)),
+    Setting("mode", "mode", mode),
     Setting("allowedCPUs", "allowed_cpus", cpu_list),
     Setting("isolatedCPUs", "isolated_cpus", one_of(IsolatedCpus)),
     Setting("allowSplitCores", "allow_split_cores", switch, shape=Shape.SWITCH),
