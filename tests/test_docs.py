@@ -131,7 +131,7 @@ def test_every_metric_is_documented_and_no_other(tmp_path):
 
 
 def test_every_condition_and_event_has_a_full_row_and_no_other():
-    rows = re.findall(r"^\| `([\w-]+)` \| [^|]+ \| [^|]+ \|$", doc("conditions.md"), re.MULTILINE)
+    rows = re.findall(r"^\| `([\w-]+)` \| [^|]+ \|$", doc("troubleshooting.md"), re.MULTILINE)
     assert sorted(rows) == sorted([*ConditionId, *NoticeKind])
 
 
