@@ -13,7 +13,8 @@ from functools import partial
 
 from cpuwarden.core.assignments import Assignments, PodAssignment
 from cpuwarden.core.cpuset import CpuSet
-from cpuwarden.core.decide import NodeReported, PodOffered, PodReported, check, decide
+from cpuwarden.core.decide import NodeReported, PodOffered, PodReported, decide
+from cpuwarden.core.fit import check
 from cpuwarden.core.pods import Amount, Container, Pod, Resources, Role
 from cpuwarden.core.pools import derive_pools
 from cpuwarden.core.settings import NumaPolicy, NumaScope, PolicyOption, Settings

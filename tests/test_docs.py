@@ -12,10 +12,10 @@ import pytest
 
 from cpuwarden.cli.main import cpuwarden
 from cpuwarden.cli.views import status_text
+from cpuwarden.core.annotations import KEYS
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.notices import ConditionId, NoticeKind
 from cpuwarden.core.pods import Qos
-from cpuwarden.core.request import KEYS
 from cpuwarden.core.settings import CpuPolicy
 from cpuwarden.formats.status import ContainerStatus, Status
 from cpuwarden.node.events import Counters

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import pytest
 
 from cpuwarden.cluster.report import REPORTS
+from cpuwarden.core.annotations import NUMA_HINT, parse_hint
 from cpuwarden.core.decide import PodOffered, decide
-from cpuwarden.core.request import NUMA_HINT, parse_hint
 from cpuwarden.core.settings import NumaPolicy
 from cpuwarden.formats.pods import PODS, read_pod
 from tests.cluster.api_objects import manifest, raw

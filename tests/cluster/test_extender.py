@@ -17,10 +17,11 @@ from cpuwarden.cluster.scheduler import server
 from cpuwarden.cluster.scheduler.extender import SETTLE_AFTER_S, SILENT, UNREADABLE, BindError, Extender
 from cpuwarden.cluster.scheduler.fleet import Fleet
 from cpuwarden.cluster.scheduler.server import Verbs, make_app
+from cpuwarden.core.annotations import NUMA_HINT
 from cpuwarden.core.assignments import Assignments
-from cpuwarden.core.decide import Checker, KubeletReported, decide
+from cpuwarden.core.decide import KubeletReported, decide
+from cpuwarden.core.fit import Checker
 from cpuwarden.core.guard import GuardedPod, guarded_pools
-from cpuwarden.core.request import NUMA_HINT
 from cpuwarden.core.settings import NumaPolicy
 from cpuwarden.formats.pods import read_pod
 from tests.cluster.api_objects import NOW, raw, stored_pod, stored_report

@@ -21,8 +21,8 @@ from cpuwarden.cluster.report import (
 )
 from cpuwarden.core.assignments import Assignments, PodAssignment
 from cpuwarden.core.cpuset import CpuSet
-from cpuwarden.core.decide import largest_request
 from cpuwarden.core.errors import InputError
+from cpuwarden.core.fit import largest_request
 from cpuwarden.core.notices import Condition, ConditionId
 from cpuwarden.core.pods import Amount
 from cpuwarden.core.pools import derive_pools

@@ -9,7 +9,7 @@ import pytest
 
 from cpuwarden.cluster.link import connect
 from cpuwarden.cluster.report import REPORTS
-from cpuwarden.core.request import NUMA_HINT
+from cpuwarden.core.annotations import NUMA_HINT
 from cpuwarden.core.settings import NumaPolicy
 from tests.cluster.api_objects import manifest
 from tests.cluster.control_plane import wait_until

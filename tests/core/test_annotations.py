@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from cpuwarden.core.annotations import KEYS, idle_annotations
 from cpuwarden.core.decide import PodRemoved, decide
 from cpuwarden.core.pods import Role
 from cpuwarden.core.refusal import Reason
-from cpuwarden.core.request import KEYS, idle_annotations
 from cpuwarden.core.settings import NumaPolicy, NumaScope, PolicyOption
 from tests.core.steps import (
     held,

@@ -12,7 +12,8 @@ import pytest
 from benchmarks import placement
 from cpuwarden.core.assignments import Assignments, PodAssignment
 from cpuwarden.core.cpuset import CpuSet
-from cpuwarden.core.decide import Checker, PodReported, check, decide
+from cpuwarden.core.decide import PodReported, decide
+from cpuwarden.core.fit import Checker, check
 from cpuwarden.core.pods import Role
 from cpuwarden.core.pools import derive_pools
 from cpuwarden.core.settings import IsolatedCpus, NumaPolicy, NumaScope, PolicyOption

@@ -7,13 +7,10 @@ from hypothesis import strategies as st
 
 from cpuwarden.core.allocator.index import TopologyIndex
 from cpuwarden.core.allocator.numa import NodeSearch
+from cpuwarden.core.annotations import format_hint
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
-from cpuwarden.core.decide import (
-    free_exclusive,
-    largest_request,
-)
+from cpuwarden.core.fit import free_exclusive, largest_request
 from cpuwarden.core.refusal import Reason
-from cpuwarden.core.request import format_hint
 from cpuwarden.core.settings import NumaPolicy, NumaScope, PolicyOption
 from tests.core.steps import (
     assert_clean_restart,

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from cpuwarden.core.decide import free_exclusive
 from cpuwarden.core.errors import InputError
+from cpuwarden.core.fit import free_exclusive
 from cpuwarden.core.pods import Amount
 from cpuwarden.core.settings import CpuPolicy, NumaPolicy, PolicyOption
 from tests.core.steps import (

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from cpuwarden.core.annotations import KEYS
 from cpuwarden.core.assignments import Assignments
 from cpuwarden.core.cpuset import CpuSet
-from cpuwarden.core.decide import NodeReported, PodRemoved, PodReported, check, decide, largest_request
+from cpuwarden.core.decide import NodeReported, PodRemoved, PodReported, decide
+from cpuwarden.core.fit import check, largest_request
 from cpuwarden.core.pods import Role
 from cpuwarden.core.refusal import Refusal
-from cpuwarden.core.request import KEYS, cpu_request
+from cpuwarden.core.request import cpu_request
 from cpuwarden.core.settings import IsolatedCpus, NumaPolicy, NumaScope, PolicyOption
 from tests.core.steps import (
     admit,

@@ -5,7 +5,8 @@ import os
 import pytest
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.documents import list_folder, load_documents, read_input
+from cpuwarden.formats.documents import load_documents
+from cpuwarden.formats.inputs import list_directory, read_input
 
 
 def load(text):
@@ -166,8 +167,8 @@ def test_a_folder_lists_its_visible_regular_files_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     os.mkfifo(tmp_path / "pipe")
-    assert list_folder(tmp_path) == [tmp_path / "a.conf", tmp_path / "b"]
-    assert list_folder(tmp_path, recursive=True) == [tmp_path / name for name in ("a/z", "a.conf", "b")]
+    assert list_directory(tmp_path) == [tmp_path / "a.conf", tmp_path / "b"]
+    assert list_directory(tmp_path, recursive=True) == [tmp_path / name for name in ("a/z", "a.conf", "b")]
 
 
 def test_a_closed_standard_input_is_refused(monkeypatch):

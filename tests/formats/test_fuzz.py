@@ -13,7 +13,8 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.core.plan import make_plan
 from cpuwarden.core.pools import derive_pools
 from cpuwarden.core.settings import Settings
-from cpuwarden.formats.documents import decode_text, load_documents
+from cpuwarden.formats.documents import load_documents
+from cpuwarden.formats.inputs import decode_text
 from cpuwarden.formats.units import parse_bytes, parse_millicpu, parse_nanoseconds
 from cpuwarden.formats.workloads import read_pod_stream
 from cpuwarden.kubelet.checkpoint import parse_checkpoint, render_checkpoint

@@ -18,11 +18,11 @@ from pathlib import Path
 
 from cpuwarden.cluster.scheduler.extender import Extender
 from cpuwarden.cluster.scheduler.fleet import Fleet
+from cpuwarden.core.annotations import NUMA_HINT
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.plan import Arrival, Departure, make_plan
 from cpuwarden.core.pods import Qos
-from cpuwarden.core.request import NUMA_HINT
 from cpuwarden.formats.pods import read_pod
 from cpuwarden.formats.state import STATE_FILE
 from cpuwarden.runtimes.cri.nri.messages import MountCheck

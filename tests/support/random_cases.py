@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass, replace
 
+from cpuwarden.core.annotations import NUMA_HINT
 from cpuwarden.core.cpuset import CpuSet
-from cpuwarden.core.request import NUMA_HINT
 from cpuwarden.core.settings import IsolatedCpus, NumaPolicy, NumaScope, PolicyOption
 from tests.support.builders import CRITICAL, H28, machine
 

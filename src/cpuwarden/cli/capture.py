@@ -12,7 +12,7 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.capture import capture_node
 from cpuwarden.doctor.gather import gather
 from cpuwarden.doctor.warden import agents_host_root
-from cpuwarden.formats.documents import STANDARD_INPUT
+from cpuwarden.formats.inputs import STANDARD_INPUT
 from cpuwarden.linux.files import write_atomically
 from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.machine.load import load_machine

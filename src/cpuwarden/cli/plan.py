@@ -29,7 +29,7 @@ from cpuwarden.core.plan import Arrival, Change, Departure, Plan, make_plan
 from cpuwarden.core.pods import NOTHING, Qos
 from cpuwarden.core.pools import Pools, derive_pools
 from cpuwarden.core.settings import CpuPolicy
-from cpuwarden.formats.documents import STANDARD_INPUT, read_input, source_name
+from cpuwarden.formats.inputs import STANDARD_INPUT, read_input, source_name
 from cpuwarden.formats.workloads import PodStream, read_pod_stream
 from cpuwarden.kubelet.checkpoint import Checkpoint, objection, parse_checkpoint, render_checkpoint
 from cpuwarden.kubelet.handover import kubelet_checkpoint

@@ -27,7 +27,9 @@ from lightkube import ConfigError, KubeConfig
 from lightkube.config import client_adapter, models
 
 from cpuwarden.core.errors import InputError, WardenError
-from cpuwarden.formats.documents import did_you_mean, load_documents, read_input
+from cpuwarden.formats.documents import load_documents
+from cpuwarden.formats.inputs import read_input
+from cpuwarden.formats.values import did_you_mean
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 

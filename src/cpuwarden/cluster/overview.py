@@ -8,8 +8,8 @@ import msgspec
 from cpuwarden.cluster.objects import timestamp
 from cpuwarden.cluster.report import ReportObject, read_report
 from cpuwarden.core.assignments import Assignments
-from cpuwarden.core.decide import free_exclusive, largest_request
 from cpuwarden.core.errors import InputError
+from cpuwarden.core.fit import free_exclusive, largest_request
 from cpuwarden.core.notices import Condition
 from cpuwarden.core.settings import NumaPolicy, PolicyOption
 

@@ -14,8 +14,8 @@ from cpuwarden.cluster.objects import NODE_NAME, NODES, UNFINISHED_PODS, ApiObje
 from cpuwarden.cluster.report import READ_REMEDIES, REPORTS, ReportObject
 from cpuwarden.core.errors import InputError, WardenError
 from cpuwarden.core.pods import Pod
-from cpuwarden.formats.documents import shown
 from cpuwarden.formats.pods import PODS, read_pod
+from cpuwarden.formats.values import shown
 
 # As the chart has it by default.
 _MAY_HAVE_AGENTS = "kubernetes.io/os=linux,eks.amazonaws.com/compute-type!=fargate,type!=virtual-kubelet"

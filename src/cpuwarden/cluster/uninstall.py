@@ -21,7 +21,9 @@ from cpuwarden.cluster.objects import NODES, ApiObject, owned_by
 from cpuwarden.cluster.publisher import delete_report, delete_topology
 from cpuwarden.cluster.retry import retried
 from cpuwarden.core.errors import InputError, WardenError
-from cpuwarden.formats.documents import convert, dig, load_documents, read_input, within
+from cpuwarden.formats.documents import load_documents
+from cpuwarden.formats.inputs import read_input
+from cpuwarden.formats.values import convert, dig, within
 
 # Since the last step forward. It is less than the five minutes for which Helm waits, so that we can say why.
 _PATIENCE_S = 240.0

@@ -10,7 +10,7 @@ from cpuwarden.config.layers import Kind, Layer, Merged
 from cpuwarden.config.table import BY_FLAG, OPTIONS, SETTINGS, Shape, reserved_memory, text_list
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import CpuPolicy, NumaPolicy, PolicyOption, Settings
-from cpuwarden.formats.documents import did_you_mean, dig, shown
+from cpuwarden.formats.values import did_you_mean, dig, shown
 
 RESERVED_CGROUPS = {"kubeReservedCgroup": "kube-reserved", "systemReservedCgroup": "system-reserved"}
 """Each with its name in `enforceNodeAllocatable`."""

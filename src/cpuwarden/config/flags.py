@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cpuwarden.config.layers import Kind, Layer
 from cpuwarden.config.table import BY_FLAG, Shape, go_boolean, go_integer
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.documents import shown
+from cpuwarden.formats.values import shown
 
 
 @cache

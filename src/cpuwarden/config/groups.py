@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cpuwarden.config.layers import Kind, Layer
 from cpuwarden.core.errors import InputError, WardenError
-from cpuwarden.formats.documents import convert, did_you_mean, shown, within
+from cpuwarden.formats.values import convert, did_you_mean, shown, within
 
 GROUPS = "nodeGroups"
 

@@ -18,8 +18,8 @@ from cpuwarden.config.sources import CONFIGZ, Sources
 from cpuwarden.config.table import KNOWN_OPTIONS, NUMA_OPTIONS, OPTIONS, POLICY, SETTINGS, Agent, text_list
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import CpuPolicy, PolicyOption, Settings
-from cpuwarden.formats.documents import did_you_mean, dig, shown
 from cpuwarden.formats.state import SavedSettings
+from cpuwarden.formats.values import did_you_mean, dig, shown
 
 DEFAULT_ROOT_DIR = "/var/lib/kubelet"
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from cpuwarden.config.flags import from_kubelet_args, kubelet_words, named_values
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.documents import shown
+from cpuwarden.formats.values import shown
 
 MAX_FLAG_FILE_BYTES = 2**18
 SNAP_VARIABLES = {

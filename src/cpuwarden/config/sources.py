@@ -16,18 +16,9 @@ from cpuwarden.config.checks import LookAlike, refuse_unknown_keys, similar_flag
 from cpuwarden.config.layers import Kind, Layer
 from cpuwarden.config.table import BY_FLAG, NUMA_OPTIONS, OPTIONS, POLICY, SETTINGS
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.documents import (
-    convert,
-    did_you_mean,
-    dig,
-    list_folder,
-    load_documents,
-    odd_character,
-    read_input,
-    shown,
-    source_name,
-    within,
-)
+from cpuwarden.formats.documents import load_documents
+from cpuwarden.formats.inputs import list_directory, read_input, source_name
+from cpuwarden.formats.values import convert, did_you_mean, dig, odd_character, shown, within
 from cpuwarden.linux.filetree import under_root
 
 CONFIGZ = (
@@ -220,7 +211,7 @@ class Sources:
 
     def _drop_ins(self, directory: Path) -> list[Path]:
         self.files.append(directory)
-        found = list_folder(directory, recursive=True)
+        found = list_directory(directory, recursive=True)
         for file in found:
             if file.suffix in (".yaml", ".yml", ".json"):
                 self.warnings.append(f"{file} is not read: in a drop-in directory, names end in .conf")

@@ -21,9 +21,9 @@ from cpuwarden.core.settings import (
     NumaScope,
     PolicyOption,
 )
-from cpuwarden.formats.documents import Count, convert, did_you_mean, dig, entry, shown
 from cpuwarden.formats.pods import read_amount
 from cpuwarden.formats.units import parse_bytes, parse_nanoseconds
+from cpuwarden.formats.values import Count, convert, did_you_mean, dig, entry, shown
 
 Choice = TypeVar("Choice", bound=StrEnum)
 

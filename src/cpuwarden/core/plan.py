@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cpuwarden.core import capacity
+from cpuwarden.core.annotations import idle_annotations
 from cpuwarden.core.assignments import Assignments, PodAssignment
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.decide import Decision, Event, NodeReported, PodOffered, PodRemoved, PodReported, decide
 from cpuwarden.core.pods import Pod, Role
 from cpuwarden.core.pools import Pools
 from cpuwarden.core.refusal import Refusal
-from cpuwarden.core.request import idle_annotations, why_shared
+from cpuwarden.core.request import why_shared
 
 
 class Arrival(NamedTuple):

@@ -15,7 +15,7 @@ from cpuwarden.config import settings_from_fields
 from cpuwarden.core.errors import InputError
 from cpuwarden.doctor.findings import Cause, Finding, Report, gravest_first, misspelt_setting
 from cpuwarden.doctor.log_patterns import KEYWORDS, OTHER_SUBJECTS, PATTERNS, STEMS, LogPattern
-from cpuwarden.formats.documents import STANDARD_INPUT, source_name, standard_input, unreadable
+from cpuwarden.formats.inputs import STANDARD_INPUT, source_name, standard_input, unreadable
 
 MAX_LINE_LENGTH = 65536
 

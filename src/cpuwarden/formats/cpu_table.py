@@ -10,7 +10,8 @@ from typing import Final, NamedTuple, TypeVar
 from cpuwarden.core.cpuset import MAX_CPU_ID, NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.topology import Topology
-from cpuwarden.formats.documents import convert, load_documents
+from cpuwarden.formats.documents import load_documents
+from cpuwarden.formats.values import convert
 
 # The kernel's MAX_NUMNODES at its largest is 1024.
 MAX_NODE_ID: Final = 1023

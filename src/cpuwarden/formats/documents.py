@@ -1,198 +1,18 @@
-"""Files to text, YAML or JSON text to plain values, and those to typed ones, all within the stated limits."""
+"""YAML or JSON text to plain values, as kubectl reads them, within limits on size and depth."""
 
-import difflib
-import io
 import json
-import os
 import re
-import sys
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Annotated, Any, BinaryIO, TypeVar
+from contextlib import suppress
+from typing import Any
 
-import msgspec
 import yaml
 
 from cpuwarden.core.errors import InputError
-
-T = TypeVar("T")
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
-
-STANDARD_INPUT = "-"
-MANIFEST_SUFFIXES = (".yaml", ".yml", ".json")
+from cpuwarden.formats.values import MAX_NUMBER_LENGTH, SHOWN_CHARACTERS, odd_character, shown, within
 
 # Each limit is far above real use, and far below what exhausts memory.
-MAX_FILE_BYTES = 64 * 2**20
-MAX_MACHINE_TEXT_BYTES = 8 * 2**20
-MAX_DIRECTORY_FILES = 10_000
 MAX_NESTING = 100
 MAX_VALUES = 2_000_000
-MAX_NUMBER_LENGTH = 64
-
-_SHOWN_CHARACTERS = 80
-
-
-def source_name(path: Path | str) -> str:
-    return "standard input" if str(path) == STANDARD_INPUT else str(path)
-
-
-def standard_input() -> BinaryIO:
-    if sys.stdin is None:
-        raise InputError("is closed", remedy="pipe the text in, or name a file", source="standard input")
-    return sys.stdin.buffer
-
-
-def unreadable(source: str, error: OSError) -> InputError:
-    remedy = "run as a user who may read it" if isinstance(error, PermissionError) else "check the path"
-    return InputError(f"cannot be read: {error.strerror or error}", remedy=remedy, source=source)
-
-
-def read_input(path: Path | str) -> str:
-    """The text of a file, or of standard input for `-`."""
-    source = source_name(path)
-    try:
-        if str(path) == STANDARD_INPUT:
-            data = standard_input().read(MAX_FILE_BYTES + 1)
-        else:
-            with open(path, "rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise unreadable(source, error) from error
-    except ValueError as error:
-        raise InputError("this is not a path", remedy="remove its NUL character", source=source) from error
-    return decode_text(data, source)
-
-
-def list_folder(directory: Path, *, recursive: bool = False) -> list[Path]:
-    """The files in a directory, by name. Hidden ones, such as an editor's or a ConfigMap's, are left out."""
-
-    def refuse(error: OSError) -> None:
-        raise unreadable(error.filename, error) from error
-
-    files: list[Path] = []
-    for parent, directories, names in os.walk(directory, onerror=refuse):
-        directories[:] = [name for name in directories if recursive and not name.startswith(".")]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-        if len(files) > MAX_DIRECTORY_FILES:
-            problem = f"holds more than {MAX_DIRECTORY_FILES:,} files"
-            raise InputError(problem, remedy="check the path", source=str(directory))
-    # A pipe would keep its reader waiting. A broken link stays, so that the reader can report it.
-    return sorted(file for file in files if os.path.isfile(file) or not os.path.exists(file))
-
-
-def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, or the UTF-16 that PowerShell's `>` writes, with line ends made plain."""
-    if len(data) > MAX_FILE_BYTES:
-        problem = f"is larger than {MAX_FILE_BYTES // 2**20} MiB"
-        raise InputError(problem, remedy="split it into smaller files", source=source)
-    remedy = "save it as UTF-8"
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        place = "line " + str(data.count(b"\n", 0, error.start) + 1)
-        raise InputError("this is not UTF-8 text", remedy=remedy, source=source, place=place) from error
-    if "\0" in text:
-        remedy += "; from /proc/PID/cmdline, pipe it through `xargs -0`"
-        raise InputError("holds NUL bytes, which text does not", remedy=remedy, source=source)
-    return text
-
-
-# Messages
-
-
-def shown(value: object) -> str:
-    """A value as a message may quote it: short, whatever the file held."""
-    if isinstance(value, Mapping | list):
-        return "a list" if isinstance(value, list) else "a mapping"
-    text = json.dumps(value) if value is None or isinstance(value, bool) else repr(value)
-    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
-
-
-def did_you_mean(name: str, known: Iterable[str]) -> str | None:
-    """The known name that differs from this one in case, punctuation or a few letters."""
-
-    def letters(text: str) -> str:
-        return "".join(filter(str.isalnum, text[:_SHOWN_CHARACTERS])).lower()
-
-    by_letters = {letters(candidate): candidate for candidate in known}
-    close = difflib.get_close_matches(letters(name), by_letters, n=1, cutoff=0.85)
-    return by_letters[close[0]] if close else None
-
-
-def odd_character(text: str) -> str | None:
-    """The remedy for a curly quote, long dash or no-break space, which web pages put for plain ones."""
-    found = re.search(r"[^\x00-\x7f\w]", text, re.UNICODE)
-    return found and f"retype or remove the {unicodedata.name(found[0], 'odd character').lower()}"
-
-
-@contextmanager
-def within(place: str, source: str = "") -> Iterator[None]:
-    """Puts a path in front of the place of any error."""
-    try:
-        yield
-    except InputError as error:
-        error.place = ".".join(filter(None, (place[: 3 * _SHOWN_CHARACTERS], error.place)))
-        error.source = error.source or source
-        raise
-
-
-# Typed values
-
-_EXPECTED = re.compile(r"Expected `(\w+)[^`]*`, got `(\w+)`")
-_TYPES = {
-    "str": ("text", "write one value, and put it in quotes"),
-    "int": ("a whole number", "write digits, unquoted"),
-    "bool": ("true or false", "write it without quotes"),
-    "object": ("a mapping", "write `key: value` lines"),
-    "array": ("a list", "start each item with `- `"),
-    "float": ("a fraction", "write a number"),
-}
-
-
-def convert(value: object, kind: type[T], place: str = "") -> T:
-    """msgspec's conversion, in words for users. As in Kubernetes, null means that a field is not set."""
-    with suppress(msgspec.ValidationError, UnicodeError):
-        return msgspec.convert(value, kind)
-    try:
-        return msgspec.convert(_without_nulls(value), kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        problem, _, path = str(error).partition(" - at `$")
-        remedy = "correct it"
-        if (match := _EXPECTED.match(problem)) and match[1] in _TYPES:
-            expected, remedy = _TYPES[match[1]]
-            problem = f"expected {expected}, found {_TYPES.get(match[2], ['null'])[0]}"
-        elif problem.startswith("Expected `int`"):
-            problem = f"this is out of range: it must be{problem.rpartition('`')[2]}"
-        raise InputError(problem, remedy=remedy, place=(place + path.rstrip("`")).lstrip(".")) from error
-
-
-def _without_nulls(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def entry(mapping: Mapping[str, object], key: str, parse: Callable[[Any], T], place: str = "") -> T | None:
-    """One value of a mapping, parsed if it is set. An error names its key."""
-    if (value := mapping.get(key)) is None:
-        return None
-    try:
-        return parse(value)
-    except InputError:
-        with within(place + key):
-            raise
-
-
-def dig(value: object, *keys: str) -> dict[str, Any]:
-    """The mapping at a path, or an empty one."""
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value if isinstance(value, dict) else {}
-
-
-# YAML and JSON
 
 # Root's bare prompt, `# kubectl get ...`, is a comment to YAML, and may stand above JSON as well.
 _BLANKS = re.compile(r"(?:\s++|#.*+)*+")
@@ -287,7 +107,7 @@ def _load_yaml(text: str) -> list[object]:
 
 def _syntax_error(language: str, problem: str, text: str, number: int, column: int) -> InputError:
     lines = text.rstrip().split("\n", number)[:number]
-    line = lines[-1][max(column - _SHOWN_CHARACTERS // 2, 0) :][: 2 * _SHOWN_CHARACTERS]
+    line = lines[-1][max(column - SHOWN_CHARACTERS // 2, 0) :][: 2 * SHOWN_CHARACTERS]
     if "too early" in problem:
         remedy = "save the whole document"
     elif language == "YAML" and "\t" in line:

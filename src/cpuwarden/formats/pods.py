@@ -23,8 +23,8 @@ from cpuwarden.core.pods import (
     is_sandboxing,
     is_static,
 )
-from cpuwarden.formats.documents import convert, entry, shown, within
 from cpuwarden.formats.units import fnv1a, parse_bytes, parse_millicpu
+from cpuwarden.formats.values import convert, entry, shown, within
 
 PODS = "/api/v1/pods"
 MAX_CONTAINERS = 1000

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Literal
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.documents import MAX_NUMBER_LENGTH, shown
+from cpuwarden.formats.values import MAX_NUMBER_LENGTH, shown
 
 MAX_EXPONENT = 100
 

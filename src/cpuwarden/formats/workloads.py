@@ -10,23 +10,18 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cpuwarden.core.annotations import KEYS
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.plan import Arrival, Change, Departure
 from cpuwarden.core.pods import Amount, Pod, is_sandboxing
 from cpuwarden.core.refusal import Reason
-from cpuwarden.core.request import KEYS
-from cpuwarden.formats.documents import (
+from cpuwarden.formats.documents import load_documents
+from cpuwarden.formats.inputs import (
     MANIFEST_SUFFIXES,
     STANDARD_INPUT,
-    Count,
-    convert,
-    dig,
-    list_folder,
-    load_documents,
+    list_directory,
     read_input,
-    shown,
     source_name,
-    within,
 )
 from cpuwarden.formats.pods import (
     SYSTEM_PRIORITY_CLASSES,
@@ -39,6 +34,7 @@ from cpuwarden.formats.pods import (
     other_resources,
     read_amount,
 )
+from cpuwarden.formats.values import Count, convert, dig, shown, within
 
 MAX_REPLICAS = 10_000
 MAX_PLANNED_CONTAINERS = 100_000
@@ -96,7 +92,7 @@ def _files(path: str) -> Iterable[Path | str]:
     """Like `kubectl apply -f`, this does not look into a directory's directories."""
     if path == STANDARD_INPUT or not os.path.isdir(path):
         return [path]
-    return [file for file in list_folder(Path(path)) if file.suffix.lower() in MANIFEST_SUFFIXES]
+    return [file for file in list_directory(Path(path)) if file.suffix.lower() in MANIFEST_SUFFIXES]
 
 
 def _no_pods(source: str, skipped: Counter[str]) -> InputError:

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from cpuwarden.config import flags, scripts
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.documents import convert, dig, load_documents, read_input
+from cpuwarden.formats.documents import load_documents
+from cpuwarden.formats.inputs import read_input
+from cpuwarden.formats.values import convert, dig
 from cpuwarden.linux.filetree import FolderTree, under_root
 
 MICROK8S_ARGS = f"{scripts.SNAP_VARIABLES['SNAP_DATA']}/args/kubelet"

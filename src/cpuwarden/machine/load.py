@@ -14,7 +14,7 @@ from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import CgroupDriver, NumaPolicy, PolicyOption, Settings
 from cpuwarden.core.topology import Topology
 from cpuwarden.formats.cpu_table import SAVE_TABLE, Doubt, UnknownSiblingsError
-from cpuwarden.formats.documents import (
+from cpuwarden.formats.inputs import (
     MAX_MACHINE_TEXT_BYTES,
     STANDARD_INPUT,
     decode_text,

@@ -19,7 +19,7 @@ from cpuwarden.formats.cpu_table import (
     first_claims,
     number,
 )
-from cpuwarden.formats.documents import odd_character, shown
+from cpuwarden.formats.values import odd_character, shown
 
 _MAX_DEPTH = 64
 _SAVE_AGAIN = "save the output of `lstopo --whole-system --of xml` unchanged"

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from cpuwarden.core.annotations import KEYS, LoadBalancing, WhenFull, idle_annotations
 from cpuwarden.core.assignments import Assignments
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.notices import Condition, Mode, Notice, NoticeKind
 from cpuwarden.core.pods import Pod
 from cpuwarden.core.reallocate import Move
 from cpuwarden.core.refusal import Reason, Refusal
-from cpuwarden.core.request import KEYS, LoadBalancing, WhenFull, idle_annotations
 from cpuwarden.core.topology import Topology
 from cpuwarden.formats.state import SavedState
 from cpuwarden.logs import fields

@@ -9,13 +9,15 @@ import msgspec
 
 from cpuwarden.cluster.client import Api, ApiError, UnreachableError, if_found
 from cpuwarden.cluster.scheduler.fleet import AgentNode, Fleet, with_pod
+from cpuwarden.core.annotations import NUMA_HINT, format_hint
 from cpuwarden.core.assignments import Assignments
-from cpuwarden.core.decide import Checker, PodRemoved, check, decide
+from cpuwarden.core.decide import PodRemoved, decide
 from cpuwarden.core.errors import InputError, WardenError
+from cpuwarden.core.fit import Checker, check
 from cpuwarden.core.notices import Mode
 from cpuwarden.core.pods import Pod, Role
 from cpuwarden.core.refusal import Reason, Refusal
-from cpuwarden.core.request import NUMA_HINT, cpu_request, exclusive_count, format_hint, may_want_cpus
+from cpuwarden.core.request import cpu_request, exclusive_count, may_want_cpus
 from cpuwarden.formats.pods import ApiPod, read_pod
 
 _log = logging.getLogger(__name__)

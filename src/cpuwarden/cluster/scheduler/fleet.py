@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 import msgspec
 
 from cpuwarden.cluster.report import STALE_AFTER_S, Header, ReportedNode, ReportObject, read_report
+from cpuwarden.core.annotations import NUMA_HINT
 from cpuwarden.core.assignments import Assignments
 from cpuwarden.core.decide import PodReported, decide
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.notices import Mode
 from cpuwarden.core.pods import Pod
 from cpuwarden.core.refusal import Refusal
-from cpuwarden.core.request import NUMA_HINT, exclusive_count, may_want_cpus
+from cpuwarden.core.request import exclusive_count, may_want_cpus
 from cpuwarden.formats.pods import read_pod
 
 _log = logging.getLogger(__name__)

@@ -12,10 +12,11 @@ from cpuwarden.core.allocator import packing, shortages
 from cpuwarden.core.allocator.index import spanned, touching, union
 from cpuwarden.core.allocator.numa import NumaRequest, align, by_socket, is_aligned
 from cpuwarden.core.allocator.search import Search
+from cpuwarden.core.annotations import CoreKind, Isolated, Smt
 from cpuwarden.core.pods import Container, Pod, Role
 from cpuwarden.core.pools import Pools
 from cpuwarden.core.refusal import Refusal
-from cpuwarden.core.request import CoreKind, CpuRequest, Isolated, Smt
+from cpuwarden.core.request import CpuRequest
 from cpuwarden.core.settings import IsolatedCpus, NumaPolicy, NumaScope, PolicyOption
 
 _ANYWHERE = -1

@@ -5,10 +5,11 @@ from dataclasses import replace
 from cpuwarden.core.allocator.index import TopologyIndex
 from cpuwarden.core.allocator.numa import NumaRequest, ideal_width
 from cpuwarden.core.allocator.packing import core_totals
+from cpuwarden.core.annotations import Isolated
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.pools import Pools
 from cpuwarden.core.refusal import Reason, Refusal
-from cpuwarden.core.request import CpuRequest, Isolated
+from cpuwarden.core.request import CpuRequest
 from cpuwarden.core.settings import IsolatedCpus, PolicyOption
 
 _NODES_LISTED = 8

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from cpuwarden.core.annotations import KEYS, Cpus
 from cpuwarden.core.cgroups.names import slice_path
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
@@ -72,7 +73,7 @@ class SandboxRecord:
     def may_be_pinned(self) -> bool:
         if 0 < self.total_shares < shares_for(1000):
             return False
-        return self.qos is Qos.GUARANTEED or any(key.startswith("cpuwarden/cpus") for key in self.annotations)
+        return self.qos is Qos.GUARANTEED or any(key.startswith(KEYS[Cpus]) for key in self.annotations)
 
 
 @dataclass(frozen=True, slots=True)

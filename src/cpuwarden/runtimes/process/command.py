@@ -9,8 +9,8 @@ from typing import Any
 
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import Pod
-from cpuwarden.formats.documents import Count, dig, shown
 from cpuwarden.formats.pods import Part
+from cpuwarden.formats.values import Count, dig, shown
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _NO_GROUP = 65534

@@ -12,7 +12,7 @@ from pathlib import Path
 from asyncinotify import Inotify, Mask
 
 from cpuwarden.core.errors import InputError
-from cpuwarden.formats.documents import MANIFEST_SUFFIXES, read_input, unreadable
+from cpuwarden.formats.inputs import MANIFEST_SUFFIXES, read_input, unreadable
 from cpuwarden.linux.files import require_root_only
 from cpuwarden.runtimes.process.manifest import Manifest, read_manifests
 

@@ -13,8 +13,9 @@ from typing import Any
 
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.pods import Pod, Role
-from cpuwarden.formats.documents import Count, convert, dig, load_documents, shown, within
+from cpuwarden.formats.documents import load_documents
 from cpuwarden.formats.pods import Part, pod_from_object
+from cpuwarden.formats.values import Count, convert, dig, shown, within
 from cpuwarden.runtimes.process.command import Command, ContainerSpec, Security, read_command
 
 HOST_IMAGE = "host"
