@@ -57,6 +57,16 @@ def test_an_unset_variable_does_not_mean_the_current_folder(arguments):
     assert "the path is empty" in result.stderr
 
 
+def test_the_list_of_commands_cuts_no_summary_short():
+    listed = CliRunner().invoke(cpuwarden, ["--help"]).stdout.partition("Commands:")[2]
+    assert "scheduler" in listed
+    assert "..." not in listed
+
+
+def test_a_misspelt_command_gets_a_suggestion():
+    assert "Did you mean 'plan'?" in CliRunner().invoke(cpuwarden, ["paln"]).stderr
+
+
 def deny(path, *_):
     raise PermissionError(errno.EACCES, "Permission denied", str(path))
 

@@ -23,6 +23,11 @@ EXIT_CLOSED_PIPE = 141
 _COMMANDS = ("run", "agent", "status", "release", "topology", "plan", "doctor", "capture", "scheduler")
 
 
+def _load(name: str) -> click.Command:
+    command: click.Command = getattr(importlib.import_module(f"cpuwarden.cli.{name}"), name)
+    return command
+
+
 class _LazyGroup(click.Group):
     """Imports only the command that was asked for, which keeps asyncio and protobuf out of `plan`."""
 
@@ -30,11 +35,12 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        module = importlib.import_module(f"cpuwarden.cli.{cmd_name}")
-        command: click.Command = getattr(module, cmd_name)
-        return command
+        return _load(cmd_name) if cmd_name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Click's own cuts each summary off at the end of the line."""
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, _load(name).get_short_help_str(sys.maxsize)) for name in _COMMANDS])
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -66,7 +72,12 @@ def _abandon_output(status: int) -> NoReturn:
     sys.exit(status)
 
 
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_LazyGroup,
+    # Only their names are used, for "Did you mean".
+    commands=[click.Command(name) for name in _COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="cpuwarden")
 @context_option
 @users_kubeconfig_option
