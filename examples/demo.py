@@ -65,8 +65,8 @@ def running_containers(manager: subprocess.Popen[bytes], state_dir: Path) -> dic
     return {}
 
 
-def whereabouts(pods: dict[str, int]) -> Iterator[tuple[str, str, int]]:
-    """The pod, the program and the CPU that the kernel last ran it on, for each process of a workload."""
+def whereabouts(pods: dict[str, int]) -> Iterator[tuple[str, int, str, int]]:
+    """The pod, the pid, the program and the CPU that it last ran on, for each process of a workload."""
     trees = process_trees(pods.values())
     for pod, top in pods.items():
         for pid in trees[top][1:]:
@@ -74,17 +74,27 @@ def whereabouts(pods: dict[str, int]) -> Iterator[tuple[str, str, int]]:
                 program, _, fields = Path(f"/proc/{pid}/stat").read_text().partition("(")[2].rpartition(")")
             except OSError:
                 continue
-            yield pod, program, int(fields.split()[LAST_CPU_FIELD])
+            yield pod, pid, program, int(fields.split()[LAST_CPU_FIELD])
 
 
-def sample(pods: dict[str, int]) -> dict[tuple[str, str], set[int]]:
-    """Only while the probe runs: when it ends, its CPU goes back to the others."""
-    seen = defaultdict(set)
+def waited_s(pid: int) -> float:
+    """How long it has been ready to run while something else had the CPU; 0 if the kernel does not say."""
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0
+
+
+def sample(pods: dict[str, int]) -> tuple[dict[tuple[str, str], set[int]], float]:
+    """Each program's CPUs, and the probe's wait. Only while it runs: then its CPU goes back to the others."""
+    seen, waited = defaultdict(set), 0.0
     while (found := list(whereabouts(pods))) and PROBE in pods and read_stat(pods[PROBE]):
-        for pod, program, cpu in found:
+        for pod, pid, program, cpu in found:
             seen[pod, program].add(cpu)
+            if pod == PROBE:
+                waited = max(waited, waited_s(pid))
         time.sleep(SAMPLE_PERIOD_S)
-    return seen
+    return seen, waited
 
 
 def show_placement(manager: subprocess.Popen[bytes], state_dir: Path) -> None:
@@ -92,10 +102,15 @@ def show_placement(manager: subprocess.Popen[bytes], state_dir: Path) -> None:
     if not pods:
         return
     with subprocess.Popen([*CPUWARDEN, "status", "--state-dir", str(state_dir)]):
-        seen = sample(pods)
+        seen, waited = sample(pods)
     print("\nWhere each process really ran, sampled from /proc:")
     for (pod, program), cpus in sorted(seen.items()):
         print(f"  {pod:<18}{program:<12}CPUs {CpuSet.of(cpus)}")
+    if waited:
+        print(
+            f"\nThe probe still waited {waited * 1000:.0f} ms in all for its CPU. This demo moves only its "
+            "own pods away,\nso on a busy machine pinned can lose. docs/isolation.md has the remedy."
+        )
 
 
 def latencies(manager: subprocess.Popen[bytes], top: Path) -> dict[str, str]:

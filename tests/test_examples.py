@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -86,6 +87,14 @@ def test_an_installed_copy_runs_the_example(package_of, source, prefix, tmp_path
     assert figures[::3] == ["p50", "p99", "p99.9"]
 
 
+def test_a_source_archive_leaves_out_the_users_own_files(source):
+    (source / "values.yaml").touch()
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", source)
+    with tarfile.open(next(source.glob("dist/*.tar.gz"))) as archive:
+        held = {Path(name).parts[1] for name in archive.getnames()}
+    assert held == {"src", "README.md", "pyproject.toml", "PKG-INFO", ".gitignore"}
+
+
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one CPU cannot be exclusive")
 def test_the_demo_shows_that_nothing_else_ran_on_the_probes_cpu_and_both_latencies(prefix, tmp_path):
     shown = run(*prefix, sys.executable, examples_lasting("5", tmp_path) / "demo.py")
@@ -95,6 +104,8 @@ def test_the_demo_shows_that_nothing_else_ran_on_the_probes_cpu_and_both_latenci
     assert all(ran_on.values())
     assert len(ran_on["probe"]) == 1
     assert ran_on["probe"].isdisjoint(ran_on["spinner"] | ran_on["copier"])
+    if Path("/proc/self/schedstat").exists():
+        assert int(re.search(r"still waited (\d+) ms", shown)[1]) < 60_000
     for case in ("pinned", "unpinned"):
         p50, p99, p999 = map(int, re.search(rf"^  {case} +(.*)", shown, re.MULTILINE)[1].split())
         assert 0 < p50 <= p99 <= p999
