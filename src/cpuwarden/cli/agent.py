@@ -8,7 +8,6 @@ from pathlib import Path
 import click
 
 from cpuwarden.app.agent import NO_KUBELET, Agent, AgentOptions, require_cgroups
-from cpuwarden.app.dry_run import preview
 from cpuwarden.app.service import Service
 from cpuwarden.cli.options import (
     PATH,
@@ -24,7 +23,6 @@ from cpuwarden.cli.options import (
 from cpuwarden.cli.output import print_lines, print_warnings
 from cpuwarden.core.errors import WardenError
 from cpuwarden.formats.address import Address
-from cpuwarden.kubelet.prepare import prepare as prepare_node
 from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.linux.sysfs import read_topology
 from cpuwarden.logs import start_logging
@@ -77,6 +75,8 @@ def agent(
 
         cluster = connect(node_name, kubeconfig)
     if dry_run:
+        from cpuwarden.app.dry_run import preview
+
         found = asyncio.run(preview(options, state_dir, cluster))
         print_warnings(found.notes)
         print_lines(*found.lines, *found.harms)
@@ -90,7 +90,9 @@ def agent(
 
 
 def _prepare(options: AgentOptions) -> str:
+    from cpuwarden.kubelet.prepare import prepare
+
     kubelet = options.finder().find()
     if kubelet is None:
         raise WardenError(NO_KUBELET)
-    return prepare_node(kubelet, read_topology(FolderTree()), require_cgroups(), root=options.host_root)
+    return prepare(kubelet, read_topology(FolderTree()), require_cgroups(), root=options.host_root)
