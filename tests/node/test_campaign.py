@@ -28,7 +28,7 @@ def test_a_kill_during_a_growth_that_is_then_withdrawn_moves_nothing(tmp_path):
 
 
 def test_the_campaign_notices_writes_in_the_wrong_order(tmp_path_factory, monkeypatch):
-    def parents_first(wrong, downward):
+    def parents_first(wrong):
         return [], [cpuset_writes.Write(target.cgroup.path, target.cpus) for target in wrong]
 
     monkeypatch.setattr(cpuset_writes, "_set_in_steps", parents_first)

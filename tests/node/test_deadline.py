@@ -45,7 +45,11 @@ class SlowNode:
         # Passes between replies take their time from the process's own clock.
         patch.setattr(deadline.CLOCK, "now", clock.now)
         patch.setattr(fake_nri, "DEADLINE_S", PATIENCE_S)
-        patch.setattr(agent_module, "StateStore", partial(store.StateStore, writer=Thread("disk")))
+        patch.setattr(
+            agent_module,
+            "StateStore",
+            partial(store.StateStore, writer=Thread("disk"), syncer=Thread("sync")),
+        )
         patch.setattr(
             agent_module,
             "CgroupEnforcer",
@@ -56,7 +60,7 @@ class SlowNode:
             for name in names:
                 patch.setattr(owner, name, partial(self._call, getattr(owner, name), seconds, label))
 
-        slow(store, ["write_draft", "commit_draft"], disk_s / 2, "state")
+        slow(store, ["write_draft", "sync"], disk_s / 2, "state")
         slow(journal, ["write_atomically", "load_versioned"], disk_s, "journal")
         if node.settings.cgroup_driver is CgroupDriver.SYSTEMD:
             node.systemd = FakeSystemd(node)

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import json
+import threading
 
 import pytest
 
@@ -10,9 +11,11 @@ from cpuwarden.core.errors import WardenError
 from cpuwarden.core.pods import Role
 from cpuwarden.core.settings import CpuPolicy, PolicyOption
 from cpuwarden.core.stock_kubelet import checkpoint_objection
+from cpuwarden.formats.state import SavedState, render_state
 from cpuwarden.kubelet.checkpoint import parse_checkpoint
 from cpuwarden.kubelet.handover import kubelet_checkpoint
 from cpuwarden.node import store as state
+from cpuwarden.runtimes.deadline import Deadline
 from tests.support.builders import S8, best_effort, container, cpus, guaranteed, pod, settings, unplugged
 from tests.support.campaign import Killed
 from tests.support.fake_cgroups import fail
@@ -141,13 +144,36 @@ def test_a_draft_that_a_crash_kept_from_being_synced_is_the_state(make_node, mon
     node = make_node()
     node.add(guaranteed("g", 2))
     with monkeypatch.context() as patch:
-        patch.setattr(state, "commit_draft", lambda path: None)
+        patch.setattr(state.StateStore, "_sync", lambda store: None)
         node.add(guaranteed("h", 2))
     draft = node.state_dir / ".state.json.new"
     draft.write_bytes(draft.read_bytes()[:cut])
     assert list(state.StateStore(node.state_dir, read_only=True).load().pods) == kept
     assert list(state.StateStore(node.state_dir).load().pods) == kept
     assert list(json.loads((node.state_dir / "state.json").read_text())["pods"]) == kept
+
+
+def test_a_sync_that_hangs_holds_up_no_draft_and_commits_none_unsynced(tmp_path, monkeypatch):
+    syncing, answered, synced = threading.Event(), threading.Event(), []
+
+    def hanging(path):
+        before = path.is_file() and (path.read_bytes(), (tmp_path / "state.json").exists())
+        syncing.set()
+        assert answered.wait(60)
+        synced.append(before)
+
+    monkeypatch.setattr(state, "sync", hanging)
+    store = state.StateStore(tmp_path)
+    first, second = (SavedState(kubelet_options=[name]) for name in ("first", "second"))
+    store.save(first)
+    assert syncing.wait(60)
+    store.save(second, Deadline(30))
+    seen_by_a_restart = state.StateStore(tmp_path, read_only=True).load()
+    answered.set()
+    store.flush()
+    assert seen_by_a_restart == second
+    assert synced == [(render_state(first), False), (render_state(second), False), False]
+    assert {it.name: it.read_bytes() for it in tmp_path.iterdir()} == {"state.json": render_state(second)}
 
 
 def test_a_full_disk_stops_nothing_and_is_reported_once(make_node, monkeypatch, caplog):

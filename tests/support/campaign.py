@@ -156,7 +156,7 @@ class Campaign:
 
     def fill_disk(self):
         error = fail(self.random.choice([errno.ENOSPC, errno.EROFS]), "state.json")
-        with mock.patch.object(state, self.aside.choice(["write_draft", "commit_draft"]), side_effect=error):
+        with mock.patch.object(state, self.aside.choice(["write_draft", "sync"]), side_effect=error):
             self.add_pod()
             self.node.check()
 

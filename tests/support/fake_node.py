@@ -123,7 +123,7 @@ class FakeNode:
         """A new process, as after `kill -9`: it has only the kernel and the state folder."""
         self.listener, self.counters = listener or Recorder(), Counters()
         self.admitted, self.evicted = [], []
-        self.store = store = StateStore(self.state_dir, writer=InlineExecutor())
+        self.store = store = StateStore(self.state_dir, writer=InlineExecutor(), syncer=InlineExecutor())
         saved = store.load()
         enforcer = CgroupEnforcer(
             self.state_dir,

@@ -47,11 +47,8 @@ def purge_state(state_dir: Path, host_root: Path) -> list[str]:
                 return [f"left {state_dir}, which holds the pods and logs of `cpuwarden run`"]
             _hand_over_cpus_files(directory / "cpus", host_root)
             for name in _OURS:
-                for path in (
-                    directory / name,
-                    draft_of(directory / name),
-                    *directory.glob(f"{name}.corrupt*"),
-                ):
+                draft = draft_of(directory / name)
+                for path in (directory / name, draft, draft_of(draft), *directory.glob(f"{name}.corrupt*")):
                     path.unlink(missing_ok=True)
             if left := sorted(os.listdir(directory)):
                 return [f"left {state_dir}, which still holds {', '.join(left[:5])}"]

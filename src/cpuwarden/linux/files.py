@@ -25,12 +25,15 @@ _MAX_SAVED_BYTES = 64 * 2**20
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
     """On `OSError`, such as a full disk, the old file stands and no draft is left behind."""
     write_draft(path, data, mode)
-    commit_draft(path)
+    with _removed_on_failure(draft_of(path)) as draft:
+        sync(draft)
+        os.replace(draft, path)
+    sync(path.parent)
 
 
 def draft_of(path: Path) -> Path:
     # A fixed name means that drafts orphaned by crashes cannot pile up.
-    return path.with_name(f".{path.name}.new")
+    return path.with_name(f".{path.name.removeprefix('.')}.new")
 
 
 def write_draft(path: Path, data: bytes, mode: int = 0o600) -> None:
@@ -43,13 +46,6 @@ def write_draft(path: Path, data: bytes, mode: int = 0o600) -> None:
             file.write(data)
 
 
-def commit_draft(path: Path) -> None:
-    with _removed_on_failure(draft_of(path)) as draft:
-        _sync(draft)
-        os.replace(draft, path)
-    _sync(path.parent)
-
-
 @contextmanager
 def _removed_on_failure(draft: Path) -> Iterator[Path]:
     try:
@@ -60,7 +56,7 @@ def _removed_on_failure(draft: Path) -> Iterator[Path]:
         raise
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -175,7 +171,7 @@ def _check(path: Path, step: Path, status: os.stat_result, *, sticky_suffices: b
         return
     raise InputError(
         f"{cause}, and so could run commands as root",
-        remedy=f"{remedy}, or use a folder that is root's alone",
+        remedy=f"{remedy}, or use a directory that is root's alone",
         source=str(path),
     )
 

@@ -1,6 +1,7 @@
-"""The state folder: its lock, and a state file that is only ever a hint."""
+"""The state directory: its lock, and a state file that is only ever a hint."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -23,54 +24,63 @@ from cpuwarden.formats.state import (
 )
 from cpuwarden.linux.files import (
     NewerFormatError,
-    commit_draft,
     draft_of,
     load_versioned,
     locked,
     require_root_only,
+    sync,
     write_draft,
 )
 from cpuwarden.node.enforce.controller import Desired
 from cpuwarden.runtimes.contract import Instance, LivePod, Phase
 from cpuwarden.runtimes.deadline import Backoff, Deadline
 
-_WRITER = ThreadPoolExecutor(max_workers=1)
+_WRITER, _SYNCER = ThreadPoolExecutor(max_workers=1), ThreadPoolExecutor(max_workers=1)
 _NOTHING_SAVED = SavedPod("", {})
 
 
 @contextmanager
-def lock_state_dir(folder: Path) -> Iterator[None]:
-    """Create the folder if need be, and keep every other manager out of it."""
+def lock_state_dir(state_dir: Path) -> Iterator[None]:
+    """Create the directory if need be, and keep every other manager out of it."""
     try:
         # Workloads of other users must be able to reach their CPU files inside.
-        folder.mkdir(mode=0o711, parents=True, exist_ok=True)
-        # What the folder holds tells root which processes to signal and which cgroups to write.
-        require_root_only(folder)
+        state_dir.mkdir(mode=0o711, parents=True, exist_ok=True)
+        # What the directory holds tells root which processes to signal and which cgroups to write.
+        require_root_only(state_dir)
         # Read-only access is enough for a lock, so a disk that has turned read-only stops nothing.
-        descriptor = os.open(folder / "lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        descriptor = os.open(state_dir / "lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError as error:
-        problem = f"cannot use the state folder: {error.strerror}"
-        raise InputError(problem, remedy="choose another with --state-dir", source=str(folder)) from error
-    problem = f"a cpuwarden `agent` or `run` is already running on the state folder {folder}"
+        problem = f"cannot use the state directory: {error.strerror}"
+        raise InputError(problem, remedy="choose another with --state-dir", source=str(state_dir)) from error
+    problem = f"a cpuwarden `agent` or `run` is already running on the state directory {state_dir}"
     with locked(descriptor, WardenError(problem, remedy="stop it first")):
         yield
 
 
 class StateStore:
-    """A sync can take seconds on a disk that is pulling images, so another thread writes the latest state.
+    """A sync can take seconds on a disk that is pulling images, so no reply waits for one.
 
-    A reply waits only for the draft, which is enough for a next process: the cgroups that the state explains
-    do not outlast the machine either.
+    One thread writes the latest state as a draft, which is enough for a next process: the cgroups that the
+    state explains do not outlast the machine either. Another syncs the draft and makes it the state file.
     """
 
-    def __init__(self, folder: Path, *, read_only: bool = False, writer: Executor = _WRITER) -> None:
-        self._path = folder / STATE_FILE
+    def __init__(
+        self,
+        state_dir: Path,
+        *,
+        read_only: bool = False,
+        writer: Executor = _WRITER,
+        syncer: Executor = _SYNCER,
+    ) -> None:
+        self._path = state_dir / STATE_FILE
+        self._draft = draft_of(self._path)
         self._read_only = read_only
-        self._writer = writer
+        self._writer, self._syncer = writer, syncer
         self._wanted: SavedState | None = None
         self._job: Future[None] | None = None
         self._commit: Future[None] | None = None
-        self._drafted = False
+        self._drafted: SavedState | None = None
+        self._renaming = threading.Lock()
         self._backoff = Backoff()
         self._trouble = ""
         self.newer: NewerFormatError | None = None
@@ -91,9 +101,9 @@ class StateStore:
     def load(self) -> SavedState:
         with suppress(OSError, InputError):
             # A crash came between a draft and its sync. One that is cut short does not parse.
-            self._wanted = parse_state(draft_of(self._path).read_bytes(), STATE_FILE)
+            self._wanted = self._drafted = parse_state(self._draft.read_bytes(), STATE_FILE)
             if not self._read_only:
-                commit_draft(self._path)
+                self._sync()
         if self._wanted:
             return self._wanted
         try:
@@ -115,25 +125,41 @@ class StateStore:
             self._wanted = state
             if job is None or job.running() or job.done():
                 self._job = job = self._writer.submit(self._write)
-                self._commit = self._writer.submit(self._sync)
         if patience:
             self._backoff.wait(job, patience)
 
     def flush(self) -> None:
+        if self._job:
+            self._job.result()
         if self._commit:
             self._commit.result()
 
     def _write(self) -> None:
-        assert self._wanted is not None
+        state = self._wanted
+        assert state is not None
         with self._noting_trouble():
-            write_draft(self._path, render_state(self._wanted))
-            self._drafted = True
+            # The last draft may be unsynced still, and must outlast a crash or a full disk in mid-write.
+            write_draft(self._draft, render_state(state))
+            with self._renaming:
+                os.replace(draft_of(self._draft), self._draft)
+                self._drafted = state
+            if self._commit is None or self._commit.running() or self._commit.done():
+                self._commit = self._syncer.submit(self._sync)
 
     def _sync(self) -> None:
-        if self._drafted:
-            self._drafted = False
-            with self._noting_trouble():
-                commit_draft(self._path)
+        state = self._drafted
+        if state is None:
+            return
+        with self._noting_trouble():
+            sync(self._draft)
+            with self._renaming:
+                if state is not self._drafted:
+                    # The draft that has replaced it has a turn of its own coming.
+                    return
+                os.replace(self._draft, self._path)
+                self._drafted = None
+            sync(self._path.parent)
+            if state == self._wanted:
                 self._trouble = ""
 
     @contextmanager
@@ -208,6 +234,8 @@ class SavedGrants:
         """By pod UID and container. One that is degraded moves whenever the shared pool does."""
         spans, written = dict(self._interrupted), self._written or now
         for uid, assignment in written.pods.items() if written is not now else ():
+            if not (assignment.grants or assignment.shortfalls):
+                continue
             for name in (*assignment.grants, *assignment.shortfalls):
                 before, after = written.allowed(uid, name), now.allowed(uid, name)
                 if before != after:

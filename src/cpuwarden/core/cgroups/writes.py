@@ -35,14 +35,14 @@ def order_writes(tree: Target, usable: CpuSet) -> list[Write]:
     if not wrong:
         return widening
     beneath = {it.cgroup.path for target in narrow for it in target.walk() if it.level is Level.WORKLOAD}
-    shrinking, rest = _set_in_steps(wrong, downward)
+    shrinking, rest = _set_in_steps(wrong)
     late = [write for write in rest if write.path in beneath]
     return [*shrinking, *(write for write in rest if write.path not in beneath), *widening, *late]
 
 
-def _set_in_steps(wrong: list[Target], downward: list[Target]) -> tuple[list[Write], list[Write]]:
+def _set_in_steps(wrong: list[Target]) -> tuple[list[Write], list[Write]]:
     """The writes of step 1, and those of steps 2 and 3."""
-    kept = _kept_cpus(downward)
+    kept = _kept_cpus(wrong)
     current = {target.cgroup.path: target.cgroup.configured for target in wrong}
     writes = []
 
@@ -61,13 +61,14 @@ def _set_in_steps(wrong: list[Target], downward: list[Target]) -> tuple[list[Wri
     return writes[:shrunk], writes[shrunk:]
 
 
-def _kept_cpus(downward: list[Target]) -> dict[str, CpuSet]:
-    """The least that each cgroup can be narrowed to before anything has grown."""
+def _kept_cpus(tops: list[Target]) -> dict[str, CpuSet]:
+    """The least that each cgroup at or beneath these can be narrowed to before anything has grown."""
     kept: dict[str, CpuSet] = {}
-    for target in reversed(downward):
-        now = target.cgroup.effective
-        below = CpuSet.union(kept[child.cgroup.path] for child in target.children)
-        kept[target.cgroup.path] = (now & target.cpus | below) or now
+    for top in tops:
+        for target in () if top.cgroup.path in kept else reversed(list(top.walk())):
+            now = target.cgroup.effective
+            below = CpuSet.union(kept[child.cgroup.path] for child in target.children)
+            kept[target.cgroup.path] = (now & target.cpus | below) or now
     return kept
 
 
