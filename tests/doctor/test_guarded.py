@@ -13,7 +13,6 @@ from cpuwarden.core.notices import Condition, Mode
 from cpuwarden.doctor.gather import gather
 from cpuwarden.formats.status import SOCKET_FILE, ContainerStatus, Report, State, Status, encode
 from cpuwarden.linux.files import short_address
-from cpuwarden.linux.irq import UNMOVABLE_CAUSE
 from cpuwarden.machine.load import load_machine
 from tests.support.dumps import with_offline
 from tests.support.nodes import Node, busy_node, doctor, narrow_root_node, warden_yaml
@@ -118,18 +117,6 @@ def test_conditions_and_degraded_containers_are_reported_and_captured(tmp_path, 
         ("container-degraded", "warning", ["default/degraded/app: no CPU is free"]),
         ("agent-condition", "info", ["about grant-corrected"]),
     ]
-
-
-@pytest.mark.parametrize(
-    ("causes", "severity"), [([UNMOVABLE_CAUSE], "info"), ([UNMOVABLE_CAUSE, "Permission denied"], "warning")]
-)
-def test_interrupts_that_nobody_can_move_are_no_warning(tmp_path, causes, severity):
-    node = busy_node()
-    node.guard()
-    conditions = [Condition("irqs-not-isolated", f"IRQ 9 cannot leave exclusive CPUs: {it}") for it in causes]
-    status = Status(mode=Mode.GUARD, enforcement="cgroup", ready=True, conditions=conditions)
-    with answering(node.save(tmp_path), encode(Report(status))):
-        assert found(tmp_path) == [("agent-condition", severity)]
 
 
 def test_an_agent_that_gives_no_answer_is_not_taken_for_one_with_nothing_to_report(tmp_path):

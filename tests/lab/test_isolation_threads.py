@@ -68,7 +68,7 @@ def assert_alone(cpus, owner, notes):
 
 def assert_only_fixed_interrupts_remain(conditions):
     """A guest's disks have a managed interrupt on each CPU."""
-    assert [it for it in conditions if "the kernel fixes their CPUs" not in it] == []
+    assert list(conditions) == []
     assert irqs_on({1, 2}) == []
 
 

@@ -60,19 +60,20 @@ def test_masks_stay_narrow_until_the_last_owner_ends(node):
     assert not node.file.exists()
 
 
-def test_unmovable_interrupts_share_one_note_and_are_tried_once(node):
+def test_unmovable_interrupts_share_one_note_raise_no_condition_and_are_tried_once(node):
     for irq in range(30, 38):
         node.kernel.add(irq, "2", managed=True, handler=f"nvme0q{irq}")
     node.kernel.add(40, "5", managed=True)
     node.kernel.add(41, "0-3", managed=True)
-    (note,) = node.steer("2-3")
+    assert node.steer("2-3") == []
+    (note,) = node.steering.limits
     assert "IRQ 30 (nvme0q30)" in note
     assert "and 2 more" in note, "40 is elsewhere, and 41 is delivered to CPU 0"
     assert node.kernel.cpus(1) == "0-1,4-7"
     node.kernel.writes.clear()
-    assert node.steer("2-3") == [note]
+    assert (node.steer("2-3"), node.steering.limits) == ([], [note])
     assert node.kernel.writes == []
-    assert node.steer("6-7") == []
+    assert (node.steer("6-7"), node.steering.limits) == ([], [])
     assert node.steering.restore() == []
 
 

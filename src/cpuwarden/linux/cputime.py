@@ -4,16 +4,13 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cpuwarden.core.cgroups.names import CRUN_CHILD
-from cpuwarden.core.cpuset import NO_CPUS, CpuSet
-from cpuwarden.core.errors import InputError
+from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.linux.cgroups.mounts import CgroupMount
 from cpuwarden.linux.filetree import FileTree
-from cpuwarden.linux.sysfs import read_cpu_list
 
 STAT_UNIT_S = 1 / os.sysconf("SC_CLK_TCK")
 
@@ -44,6 +41,12 @@ class CpuTimes:
         if not cpus or any(cpu not in self.by_cpu for cpu in cpus):
             return None
         return CpuTime(*map(sum, zip(*(self.by_cpu[cpu] for cpu in cpus), strict=True)))
+
+    def load_since(self, earlier: "CpuTimes") -> dict[int, float]:
+        """Each CPU's busy share, from 0 to 1."""
+        both, elapsed = self.by_cpu.keys() & earlier.by_cpu.keys(), self.at - earlier.at
+        unused = {cpu: (self.by_cpu[cpu].unused - earlier.by_cpu[cpu].unused) / elapsed for cpu in both}
+        return {cpu: min(max(1 - share, 0.0), 1.0) for cpu, share in unused.items()}
 
 
 class Usage(NamedTuple):
@@ -101,13 +104,6 @@ def read_usage(
 def resolution(cpus: CpuSet, tickless: CpuSet) -> float:
     """How far two readings of `Usage.others` can differ by rounding alone, however far apart they are."""
     return len(cpus) * (3 * STAT_UNIT_S + _TICK_S) + len(cpus & tickless) * _REMOTE_TICK_S
-
-
-def tickless_cpus(tree: FileTree) -> CpuSet:
-    # Without the boot argument, some kernels show `(null)`.
-    with suppress(InputError):
-        return read_cpu_list(tree, "/sys/devices/system/cpu/nohz_full") or NO_CPUS
-    return NO_CPUS
 
 
 def _counters(tree: FileTree, folder: str | None) -> dict[str, int]:

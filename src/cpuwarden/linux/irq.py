@@ -10,7 +10,7 @@ from pathlib import Path
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.linux.filetree import FolderTree, under_root
-from cpuwarden.linux.sysfs import read_cpu_list
+from cpuwarden.linux.sysfs import listed_cpus
 
 DEFAULT_MASK = "/proc/irq/default_smp_affinity"
 WORKQUEUE_MASK = "/sys/devices/virtual/workqueue/cpumask"
@@ -19,7 +19,6 @@ _REQUESTED_WORKQUEUE_MASK = f"{WORKQUEUE_MASK}_requested"
 
 # A write to a per-CPU or kernel-managed interrupt gives one or the other, by the kernel's age.
 UNMOVABLE = (errno.EIO, errno.EPERM)
-UNMOVABLE_CAUSE = "the kernel fixes their CPUs, as it does for per-CPU and managed interrupts"
 
 _LONGEST_MASK = 8192
 
@@ -142,11 +141,5 @@ class Irqbalance:
                 return CpuSet.parse(environment["IRQBALANCE_BANNED_CPULIST"])
         except (ValueError, InputError):
             raise OSError(errno.EINVAL, "its own list of banned CPUs is malformed") from None
-        return self._kernel_list("isolated") | self._kernel_list("nohz_full")
-
-    def _kernel_list(self, name: str) -> CpuSet:
-        try:
-            return read_cpu_list(FolderTree(self._root), f"/sys/devices/system/cpu/{name}") or NO_CPUS
-        except InputError:
-            # Some kernels print "(null)" for no CPUs.
-            return NO_CPUS
+        tree = FolderTree(self._root)
+        return listed_cpus(tree, "isolated") | listed_cpus(tree, "nohz_full")

@@ -1,7 +1,6 @@
-"""Processes and CPU load as `/proc` shows them. A process that ends while it is read counts as absent."""
+"""Processes as `/proc` shows them. A process that ends while it is read counts as absent."""
 
 import os
-import re
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cpuwarden.core.cpuset import MAX_CPU_ID
-from cpuwarden.linux.filetree import FileTree
 
 PROC = Path("/proc")
 
@@ -177,30 +175,3 @@ def _numbered(folder: Path) -> list[int]:
         return sorted(int(name) for name in os.listdir(folder) if name.isdigit())
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return []
-
-
-_CPU_LINE = re.compile(r"^cpu(\d+) +([\d ]+)$", re.MULTILINE)
-
-
-class CpuLoad:
-    def __init__(self, tree: FileTree) -> None:
-        self._tree = tree
-        self._last = self._ticks()
-
-    def since_last(self) -> dict[int, float]:
-        """Each CPU's busy share, from 0 to 1, since the previous call."""
-        before, self._last = self._last, self._ticks()
-        load = {}
-        for cpu in before.keys() & self._last.keys():
-            busy, total = (now - then for now, then in zip(self._last[cpu], before[cpu], strict=True))
-            load[cpu] = min(max(busy / total, 0.0), 1.0) if total > 0 else 0.0
-        return load
-
-    def _ticks(self) -> dict[int, tuple[int, int]]:
-        ticks = {}
-        for cpu, counters in _CPU_LINE.findall(self._tree.read("/proc/stat") or ""):
-            # The columns after `steal` count guest time, which `user` and `nice` already include.
-            user, nice, system, idle, iowait, irq, softirq, steal, *_ = map(int, counters.split())
-            busy = user + nice + system + irq + softirq
-            ticks[int(cpu)] = busy, busy + idle + iowait + steal
-        return ticks

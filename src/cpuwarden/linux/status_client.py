@@ -21,7 +21,7 @@ def ask_for_report(state_dir: Path, timeout_s: float = 30) -> Report:
         problem = f"only its owner may ask the cpuwarden on {state_dir}"
         raise WardenError(problem, remedy="run this as that user, or with sudo") from error
     except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError) as error:
-        problem = f"no cpuwarden is running on the state folder {state_dir}"
+        problem = f"no cpuwarden is running on the state directory {state_dir}"
         raise WardenError(problem, remedy="start `run` or `agent`, or name its --state-dir") from error
     except (OSError, msgspec.DecodeError) as error:
         problem = f"the cpuwarden on {state_dir} gave no answer ({error})"

@@ -28,7 +28,7 @@ def read_topology(tree: FileTree) -> Topology:
         raise InputError(
             "no online CPU is listed",
             place=CPU_FOLDER,
-            remedy="give a folder or archive that has sys/ at its top",
+            remedy="give a directory or archive that has sys/ at its top",
         )
     present |= read_cpu_list(tree, f"{CPU_FOLDER}/present") or NO_CPUS
     nodes = _numbered(tree, NODE_FOLDER, "node", MAX_NODE_ID)
@@ -57,6 +57,14 @@ def read_cpu_list(tree: FileTree, path: str) -> CpuSet | None:
         return None if text is None else CpuSet.parse(text)
     except InputError as error:
         raise error.located(place=path) from error
+
+
+def listed_cpus(tree: FileTree, name: str) -> CpuSet:
+    """One of the kernel's own lists, such as `possible` or `nohz_full`. Some show "(null)" for no CPUs."""
+    try:
+        return read_cpu_list(tree, f"{CPU_FOLDER}/{name}") or NO_CPUS
+    except InputError:
+        return NO_CPUS
 
 
 def read_cpu_mask(tree: FileTree, path: str) -> CpuSet | None:

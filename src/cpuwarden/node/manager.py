@@ -14,7 +14,7 @@ from functools import cache
 from cpuwarden.core.assignments import WAITING, Assignments
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.decide import Decision, Event, NodeReported, PodRemoved, decide
-from cpuwarden.core.notices import Mode
+from cpuwarden.core.notices import ConditionId, Mode
 from cpuwarden.core.pods import Qos
 from cpuwarden.core.refusal import Reason, Refusal
 from cpuwarden.core.request import exclusive_count, may_run_shared
@@ -359,7 +359,8 @@ class NodeManager:
         ):
             # The kubelet has given up its policy, so host services get their CPUs back.
             self.enforcer.worker.submit(run.desired)
-            self.enforcer.release_partitions(Release())
+            self.enforcer.release_partitions(release := Release())
+            run.report(ConditionId.NOT_PARTITIONED, [f"a partition remains: {it}" for it in release.failures])
 
     def _save(self, patience: Deadline | None = None) -> None:
         options = self._state.kubelet_options

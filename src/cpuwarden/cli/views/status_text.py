@@ -17,8 +17,8 @@ from cpuwarden.cli.views.map import CpuMap
 from cpuwarden.cli.views.svg import render_svg
 from cpuwarden.core.errors import WardenError
 from cpuwarden.formats.status import ContainerStatus, State, Status
+from cpuwarden.linux.cputime import read_cpu_times
 from cpuwarden.linux.filetree import FolderTree
-from cpuwarden.linux.procfs import CpuLoad
 from cpuwarden.linux.sysfs import read_topology
 
 _REFRESH_S = 1.0
@@ -35,15 +35,16 @@ def status_svg(status: Status) -> str:
 
 def watch_status(ask: Callable[[], Status]) -> None:
     """Until Ctrl-C. It rides out a restart of the manager."""
-    load = CpuLoad(FolderTree())
+    times = read_cpu_times(FolderTree())
     console = make_console()
     live = Live(_page(ask(), {}), console=console, screen=console.is_terminal, auto_refresh=False)
     with suppress(KeyboardInterrupt), live:
         while True:
             live.refresh()
             time.sleep(_REFRESH_S)
+            earlier, times = times, read_cpu_times(FolderTree())
             try:
-                page = _page(ask(), load.since_last())
+                page = _page(ask(), times.load_since(earlier))
             except WardenError as error:
                 page = Text(printable(str(error)))
             live.update(page)

@@ -12,7 +12,6 @@ from cpuwarden.core.settings import CgroupDriver
 from cpuwarden.core.stock_kubelet import check_settings
 from cpuwarden.doctor.facts import OTHER_MANAGERS, Runtime, Source, UnknownError, quoted
 from cpuwarden.doctor.findings import (
-    MANAGED_IRQS,
     SAME_DRIVER,
     SYSTEM_CGROUP_MISSING,
     SYSTEM_CGROUP_UNDER_SYSTEMD,
@@ -25,7 +24,6 @@ from cpuwarden.doctor.findings import (
 from cpuwarden.doctor.snapshot import Snapshot, granted_cpus
 from cpuwarden.kubelet.checkpoint import Checkpoint, objection
 from cpuwarden.kubelet.discovery import PROGRAMS
-from cpuwarden.linux.irq import UNMOVABLE_CAUSE
 
 # What a cgroupfs runtime makes of a systemd kubelet's `slice:prefix:id`.
 _UNEXPANDED_SLICE = re.compile(r"\.slice:[\w-]+:")
@@ -143,8 +141,6 @@ def agent_condition(node: Snapshot) -> Iterator[Finding]:
         if name == ConditionId.GRANT_CORRECTED:
             severity = Severity.INFO
             remedy = "None is needed, unless something relies on the pod resources API."
-        elif all(message.endswith(UNMOVABLE_CAUSE) for message in messages):
-            severity, remedy = Severity.INFO, MANAGED_IRQS
         else:
             severity = Severity.WARNING if status and status.ready else Severity.ERROR
             remedy = "Put right what the evidence names. The condition then clears by itself."

@@ -14,9 +14,10 @@ from cpuwarden.doctor.measure.results import ContainerMeasurement, Kind, Measure
 from cpuwarden.doctor.measure.watch import Watched
 from cpuwarden.doctor.snapshot import RunningContainer, Snapshot
 from cpuwarden.linux.cgroups.mounts import read_mounts
-from cpuwarden.linux.cputime import STAT_UNIT_S, Usage, resolution, tickless_cpus, times_interrupts
+from cpuwarden.linux.cputime import STAT_UNIT_S, Usage, resolution, times_interrupts
 from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.linux.switches import Runs
+from cpuwarden.linux.sysfs import listed_cpus
 
 # Each run is timed to about a microsecond, with the cost of its switch and any interrupts in it.
 _TRACE_RESOLUTION_S = 0.001
@@ -79,7 +80,7 @@ class _Figures:
         after: Usage,
     ) -> None:
         self._owner, self._watched, self._before, self._after = owner, watched, before, after
-        cpus, tickless = owner.granted, tickless_cpus(tree)
+        cpus, tickless = owner.granted, listed_cpus(tree, "nohz_full")
         folder = read_mounts(tree)["cpuset"].folder(owner.container.cgroup)
         is_partition = any(state in VALID_PARTITIONS for state in owner.container.partitions.values())
         may_be_partition = tree.exists(f"{folder}/cpuset.cpus.exclusive") and not is_partition

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from cpuwarden.core.cgroups.names import CgroupNames, ancestors, is_within, slice_path
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
-from cpuwarden.core.errors import InputError
 from cpuwarden.core.notices import ConditionId
 from cpuwarden.core.settings import Settings
 from cpuwarden.core.topology import Topology
@@ -24,7 +23,7 @@ from cpuwarden.linux.cgroups.partition import PartitionType, read_partition
 from cpuwarden.linux.cgroups.system import SystemCgroup
 from cpuwarden.linux.filetree import FileTree, FolderTree
 from cpuwarden.linux.hotplug import Replugs
-from cpuwarden.linux.sysfs import read_cpu_list
+from cpuwarden.linux.sysfs import listed_cpus
 from cpuwarden.linux.systemd import Systemd, SystemdError
 from cpuwarden.node.enforce.journal import (
     Journal,
@@ -50,7 +49,7 @@ def open_room(cgroups: Cgroups, settings: Settings, topology: Topology, root: Pa
     CPUs would therefore spread services over CPUs that their inherited affinity had kept them off.
     """
     tree = FolderTree(root)
-    possible = possible_cpus(root) or topology.online
+    possible = listed_cpus(tree, "possible") or topology.online
     affinity = _affinity_of_init(tree)
     # A partition at the top turns invalid as soon as a sibling's cpuset names one of its CPUs.
     shunned = (isolated_pool(settings, topology) - affinity) | _top_partitions(cgroups)
@@ -59,13 +58,6 @@ def open_room(cgroups: Cgroups, settings: Settings, topology: Topology, root: Pa
         cpuset = effective_cpus(cgroups, cgroup_of(tree.read("/proc/1/cgroup") or "", "cpuset") or "/")
         shunned |= (cpuset or NO_CPUS) - affinity - topology.isolated
     return possible - shunned if topology.online - shunned else possible
-
-
-def possible_cpus(root: Path) -> CpuSet:
-    try:
-        return read_cpu_list(FolderTree(root), "/sys/devices/system/cpu/possible") or NO_CPUS
-    except InputError:
-        return NO_CPUS
 
 
 def whole_machine(cgroups: Cgroups) -> CpuSet:

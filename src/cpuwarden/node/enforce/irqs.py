@@ -1,6 +1,7 @@
 """`isolateIRQs`: interrupts, the default interrupt mask and unbound workqueues leave exclusive CPUs."""
 
 import errno
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +15,6 @@ from cpuwarden.linux.cgroups.fs import VANISHED, unless_vanished
 from cpuwarden.linux.irq import (
     DEFAULT_MASK,
     UNMOVABLE,
-    UNMOVABLE_CAUSE,
     WORKQUEUE_MASK,
     Interrupts,
     Irqbalance,
@@ -32,6 +32,8 @@ from cpuwarden.node.enforce.journal import (
     restore_all,
     write_all,
 )
+
+log = logging.getLogger(__name__)
 
 IRQS_PER_PASS: Final = 100
 """While nothing changes, this many are read again on each pass, in turn."""
@@ -103,7 +105,7 @@ class IrqIsolation(MaskController):
 
     def restore(self) -> list[str]:
         self._journal.load()
-        self._steered_for = None
+        self._steered_for, self.limits = None, []
         if self._journal.is_empty:
             return []
         if DEFAULT_MASK in self._journal.masks:
@@ -150,7 +152,13 @@ class IrqIsolation(MaskController):
         failures = write_all(self._journal, changes)
         self._failures |= {name: error for name, error in failures.items() if error.errno not in VANISHED}
         if describe or earlier != {name: error.errno for name, error in self._failures.items()}:
-            self._failure_notes = self._describe(self._failures, exclusive)
+            fixed = {name: it for name, it in self._failures.items() if it.errno in UNMOVABLE}
+            others = {name: it for name, it in self._failures.items() if name not in fixed}
+            self._failure_notes = self._describe(others, exclusive)
+            limits = self._describe(fixed, exclusive)
+            if limits and limits != self.limits:
+                log.warning("%s", *limits)
+            self.limits = limits
 
     def _describe(self, failures: Mapping[str, OSError], exclusive: CpuSet) -> list[str]:
         """One note for each cause, however many interrupts share it."""
@@ -217,7 +225,7 @@ def _target(room: CpuSet, topology: Topology, exclusive: CpuSet, refuge: CpuSet)
 
 def _cause(error: OSError) -> str:
     if error.errno in UNMOVABLE:
-        return UNMOVABLE_CAUSE
+        return "the kernel fixes their CPUs, as it does for per-CPU and managed interrupts"
     if error.errno in _FORBIDDEN:
         return f"{error.strerror}; isolateIRQs needs root, and a writable /proc/irq and /sys"
     return f"{error.strerror}; it will be tried again"

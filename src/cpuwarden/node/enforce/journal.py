@@ -3,7 +3,7 @@
 import errno
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -154,6 +154,8 @@ class MaskController(ABC):
     setting: str
     subject: str
     condition: ConditionId
+    limits: Sequence[str] = ()
+    """What the kernel lets nobody move. As conditions they would never clear, so they are notes."""
     _journal: Journal
 
     @abstractmethod
@@ -174,6 +176,7 @@ class MaskController(ABC):
                 run.report(
                     self.condition, self.isolate(pools.settings, pools.topology, assignments.exclusive)
                 )
+                run.notes += self.limits
             else:
                 run.report(self.condition, self.restore())
         except OSError as error:

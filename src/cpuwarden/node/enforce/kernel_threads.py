@@ -20,10 +20,12 @@ from cpuwarden.core.settings import Settings
 from cpuwarden.core.topology import Topology
 from cpuwarden.linux.cgroups.cpuset import effective_cpus
 from cpuwarden.linux.cgroups.fs import Cgroups, processes_in
+from cpuwarden.linux.filetree import FolderTree
 from cpuwarden.linux.procfs import ProcessStat
+from cpuwarden.linux.sysfs import listed_cpus
 from cpuwarden.linux.threads import Threads
-from cpuwarden.node.enforce.controller import Pass, Release, Steps
-from cpuwarden.node.enforce.host import possible_cpus, whole_machine
+from cpuwarden.node.enforce.controller import Release
+from cpuwarden.node.enforce.host import whole_machine
 from cpuwarden.node.enforce.journal import Journal, MaskController, SavedMask, UndoJournal
 
 _KTHREADD = 2
@@ -54,15 +56,9 @@ class KernelThreads(MaskController):
         self._per_cpu: set[int] = set()
         self._usual_masks: list[CpuSet] = []
         self._intruders: set[ProcessStat] = set()
-        self._notes: list[str] = []
 
     def is_on(self, settings: Settings) -> bool:
         return settings.isolate_host
-
-    def apply(self, run: Pass) -> Steps:
-        self._notes = []
-        yield from super().apply(run)
-        run.notes += self._notes
 
     def isolate(self, settings: Settings, topology: Topology, exclusive: CpuSet) -> list[str]:
         """It runs with no CPU exclusive too, to see the originals before a partition wipes them."""
@@ -71,8 +67,8 @@ class KernelThreads(MaskController):
         found, reachable = self._look()
         failures = self._converge(found, reachable, exclusive, topology.isolated)
         left = {it: cpus for it, cpus in found.items() if not cpus.isdisjoint(exclusive)}
-        if bound := [it for it, cpus in left.items() if it.kernel_thread and it.bound and len(cpus) > 1]:
-            self._notes = [_bound(bound, settings)]
+        bound = [it for it, cpus in left.items() if it.kernel_thread and it.bound and len(cpus) > 1]
+        self.limits = [_bound(bound, settings)] if bound else []
         return failures + self._loose_processes({it for it in left if not it.kernel_thread})
 
     def restore(self) -> list[str]:
@@ -151,7 +147,7 @@ class KernelThreads(MaskController):
 
     def _remember(self, found: CpuSet, reachable: CpuSet, kthreadd: SavedMask | None) -> SavedMask:
         """A mask can lack CPUs that are offline or in a partition, or that it inherited the lack of."""
-        usual, hidden = [possible_cpus(self._root), *self._usual_masks], NO_CPUS
+        usual, hidden = [listed_cpus(FolderTree(self._root), "possible"), *self._usual_masks], NO_CPUS
         if kthreadd is not None:
             usual.insert(0, kthreadd.original)
             hidden = CpuSet.union(kthreadd.original - cpus for cpus in kthreadd.expected)

@@ -10,8 +10,9 @@ from prometheus_client.registry import Collector
 from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.notices import Mode
 from cpuwarden.linux.cgroups.mounts import CgroupMount, effective_cpus, read_mounts
-from cpuwarden.linux.cputime import Usage, read_cpu_times, read_usage, resolution, tickless_cpus
+from cpuwarden.linux.cputime import Usage, read_cpu_times, read_usage, resolution
 from cpuwarden.linux.filetree import FileTree
+from cpuwarden.linux.sysfs import listed_cpus
 from cpuwarden.node.snapshot import Snapshot
 from cpuwarden.runtimes.contract import Instance, LivePod, Phase
 
@@ -69,7 +70,7 @@ class Interference(Collector):
 
     @cached_property
     def _tickless(self) -> CpuSet:
-        return tickless_cpus(self._tree)
+        return listed_cpus(self._tree, "nohz_full")
 
     def _read(self) -> None:
         snapshot, before, self._totals = self._look(), self._totals, {}
