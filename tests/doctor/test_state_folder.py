@@ -28,6 +28,14 @@ def test_the_default_folder_of_this_user_or_of_root_is_found(folder, user):
     assert (list(warden.state.pods), warden.running) == (["db"], user is not None)
 
 
+@pytest.mark.parametrize(("text", "said"), [('{"version": 2}', "has format 2"), ('{"vers', "is damaged")])
+def test_a_newer_releases_state_is_not_called_damaged(text, said):
+    node = managed_node(running=False)
+    node.files[f"{ROOTS}/state.json"] = text
+    (cause,) = gather(machine_in(MemoryTree(node.files))).gaps.values()
+    assert cause.startswith(f"{ROOTS}/state.json: the state {said}")
+
+
 def test_a_given_folder_is_the_only_one():
     assert found(OWN, given="/elsewhere") is None
 

@@ -151,7 +151,7 @@ def _read_state(tree: FileTree, folder: str) -> SavedState | None:
     try:
         return None if text is None else parse_state(text, path)
     except InputError as error:
-        raise UnknownError(f"{path} is damaged; cpuwarden sets it aside at its next start") from error
+        raise UnknownError(str(error)) from error
 
 
 def load_warden_config(paths: Sequence[Path], group: str | None = None) -> Config:

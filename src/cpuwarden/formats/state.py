@@ -102,7 +102,8 @@ def parse_state(data: bytes | str, source: str) -> SavedState:
             raise InputError(f"the state has format {version}", remedy=remedy)
         return msgspec.json.decode(data, type=SavedState, dec_hook=decode_cpus)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(f"the state is damaged: {error}", source=source) from error
+        remedy = "cpuwarden sets it aside at its next start"
+        raise InputError(f"the state is damaged: {error}", remedy=remedy, source=source) from error
     except InputError as error:
         raise error.located(source) from error
 
