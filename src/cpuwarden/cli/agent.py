@@ -11,7 +11,6 @@ from cpuwarden.app.agent import NO_KUBELET, Agent, AgentOptions, require_cgroups
 from cpuwarden.app.service import Service
 from cpuwarden.cli.options import (
     PATH,
-    config_option,
     has_credentials,
     host_root_option,
     kubeconfig_option,
@@ -32,7 +31,13 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@config_option
+@click.option(
+    "--config",
+    metavar="PATH",
+    type=PATH,
+    multiple=True,
+    help="A WardenConfiguration, or a directory of drop-ins. May repeat; later ones win.",
+)
 @click.option("--kubelet-config", metavar="PATH", type=PATH, help="The kubelet's settings.  [default: found]")
 @state_dir_option
 @listen_option
