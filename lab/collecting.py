@@ -18,5 +18,6 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         marker = marker_of(item)
         for guest in dict.fromkeys(marker.guests + marker.full_guests):
             entry = {"test": item.nodeid, "guest": guest.to_json(), "full": guest not in marker.guests}
-            listing.append({**entry, "alone": marker.alone, "needs": marker.needs + guest.needs})
+            entry |= {"alone": marker.alone, "after_reboot": marker.after_reboot}
+            listing.append({**entry, "needs": marker.needs + guest.needs})
     session.config.getoption("lab_listing").write_text(json.dumps(listing))

@@ -17,6 +17,7 @@ class Marker:
     alone: bool
     needs: tuple[str, ...]
     timeout_s: int
+    after_reboot: bool
 
 
 def marker_of(item: pytest.Item) -> Marker:
@@ -36,12 +37,15 @@ def _parse(
     alone: bool = False,
     needs: Sequence[str] = (),
     timeout_s: int = DEFAULT_TIMEOUT_S,
+    after_reboot: bool = False,
 ) -> Marker:
     if isinstance(full, bool):
         guests, full = ((), guests) if full else (guests, ())
     if not guests and not full:
         raise ValueError("it names no guest")
-    return Marker(_resolve(guests), _resolve(full), alone, tuple(needs), timeout_s)
+    if after_reboot and not alone:
+        raise ValueError("after_reboot needs alone=True")
+    return Marker(_resolve(guests), _resolve(full), alone, tuple(needs), timeout_s, after_reboot)
 
 
 def _resolve(guests: Sequence[str | Guest]) -> tuple[Guest, ...]:

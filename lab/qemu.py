@@ -31,8 +31,10 @@ KERNEL_ARGS = (
 )
 
 
-def command(guest: Guest, kernel: Kernel, disks: Sequence[Path], out: Path) -> list[str]:
-    words = [QEMU, "-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"]
+def command(guest: Guest, kernel: Kernel, disks: Sequence[Path], out: Path, *, reboots: bool) -> list[str]:
+    words = [QEMU, "-nodefaults", "-display", "none", "-nic", "none"]
+    # A panic resets the machine. Where that does not end QEMU, run-tests does at the next boot.
+    words += [] if reboots else ["-no-reboot"]
     # On one host core, a single thread for all CPUs is the faster emulation: it needs no locks.
     words += ["-machine", "q35", "-cpu", "Nehalem", "-accel", "tcg,thread=single"]
     words += _topology(guest)

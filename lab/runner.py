@@ -42,7 +42,7 @@ def run_boots(
     waiting: SimpleQueue[tuple[str, Session]] = SimpleQueue()
     for boot in boots:
         out = logs / boot.name
-        command = qemu.command(boot.guest, kernel_for(boot.guest), disks, out)
+        command = qemu.command(boot.guest, kernel_for(boot.guest), disks, out, reboots=bool(boot.reboot_at))
         waiting.put((boot.name, Session(boot, command, out, stop_early=stop_early)))
 
     def take_turn(core: int) -> None:

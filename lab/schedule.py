@@ -22,6 +22,7 @@ class Case:
     full: bool = False
     alone: bool = False
     needs: Sequence[str] = ()
+    after_reboot: bool = False
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Boot:
     guest: Guest
     alone: bool
     tests: list[str] = field(default_factory=list)
+    reboot_at: int | None = None
+    """How many of the tests run before the guest reboots, if it does."""
 
 
 def collect(checkout: Path, paths: Sequence[str], keywords: str) -> list[Case]:
@@ -65,6 +68,11 @@ def group(cases: Iterable[Case]) -> list[Boot]:
         name = case.guest.name
         if case.alone:
             name += "." + PurePath(case.test.partition("::")[0]).stem.removeprefix("test_")
-        boots.setdefault(name, Boot(name, case.guest, case.alone)).tests.append(case.test)
+        boot = boots.setdefault(name, Boot(name, case.guest, case.alone))
+        if case.after_reboot:
+            if not boot.tests or boot.reboot_at:
+                raise LabError(f"{case.test} asks for a reboot, which comes once and after an earlier test")
+            boot.reboot_at = len(boot.tests)
+        boot.tests.append(case.test)
     # Long boots go first, so that no core idles at the end. Those that are alone start a kubelet.
     return sorted(boots.values(), key=lambda boot: (not boot.alone, -len(boot.tests)))

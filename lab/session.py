@@ -44,7 +44,10 @@ class Session:
         options = [*PYTEST_OPTIONS, "-p", "lab.reporting", "--verbose", "--tb=short", "-rN"]
         if self._stop_early:
             options.append("--exitfirst")
-        (self._out / "arguments").write_text("\0".join([*options, *self._boot.tests]))
+        tests, reboot_at = self._boot.tests, self._boot.reboot_at
+        (self._out / "arguments").write_text("\0".join([*options, *tests[:reboot_at]]))
+        if reboot_at:
+            (self._out / "arguments-after-reboot").write_text("\0".join([*options, *tests[reboot_at:]]))
 
     def _power_on(self, core: int) -> None:
         with (self._out / "qemu.log").open("a") as log:

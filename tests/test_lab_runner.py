@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from lab import cache, session
+from lab import cache, qemu, session
 from lab.guests import NAMED, Guest
 from lab.host import CHECKOUT, LabError
+from lab.kernels import Kernel
 from lab.results import ResultReader
 from lab.schedule import Boot, Case, group, select
 
@@ -52,6 +53,30 @@ def test_modules_share_a_boot_unless_they_ask_to_be_alone():
         ("v2-shell", ["test_a.py::one", "test_b.py::two"]),
         ("v1-shell", ["test_a.py::one"]),
     ]
+
+
+def test_a_reboot_divides_the_tests_of_a_boot(tmp_path, monkeypatch):
+    monkeypatch.setattr(session.Session, "_power_on", lambda self, core: None)
+    names = [f"test_a.py::{name}" for name in ("one", "two", "three")]
+    (boot,) = group(Case(name, V2, alone=True, after_reboot=name == names[1]) for name in names)
+    session.Session(boot, [], tmp_path / "out", stop_early=False).run(0)
+
+    def tests_in(file):
+        return [word for word in (tmp_path / "out" / file).read_text().split("\0") if "::" in word]
+
+    assert (tests_in("arguments"), tests_in("arguments-after-reboot")) == (names[:1], names[1:])
+
+
+@pytest.mark.parametrize("asks", [[True], [False, True, True]], ids=["first", "twice"])
+def test_a_reboot_comes_once_and_after_an_earlier_test(asks):
+    with pytest.raises(LabError, match="asks for a reboot"):
+        group(Case("test_a.py::test", V2, alone=True, after_reboot=each) for each in asks)
+
+
+@pytest.mark.parametrize("reboots", [False, True])
+def test_a_reset_ends_every_guest_that_is_not_to_reboot(tmp_path, reboots):
+    command = qemu.command(V2, Kernel(tmp_path, tmp_path), [], tmp_path, reboots=reboots)
+    assert ("-no-reboot" in command) != reboots
 
 
 def test_slow_tests_run_only_when_asked_for():

@@ -96,7 +96,10 @@ def _keep_runc_in_memory():
         fcntl.fcntl(copy, fcntl.F_ADD_SEALS, seals)
         # A file that is open for writing cannot be executed.
         read_only = os.open(f"/proc/self/fd/{copy.fileno()}", os.O_RDONLY)
-    Path("/usr/local/bin/runc").symlink_to(f"/proc/{os.getpid()}/fd/{read_only}")
+    link = Path("/usr/local/bin/runc")
+    # One from before a reboot leads nowhere.
+    link.unlink(missing_ok=True)
+    link.symlink_to(f"/proc/{os.getpid()}/fd/{read_only}")
 
 
 def _return_strays_to_their_devices_cgroups():
