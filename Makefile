@@ -37,7 +37,7 @@ bench: $(VENV)
 
 soak: $(VENV)
 	$(BIN)/python -m tests.soak
-	$(BIN)/python -m lab --jobs $(JOBS) tests/lab/test_soak.py tests/lab/test_guard_soak.py
+	$(BIN)/python -m lab --jobs $(JOBS) tests/lab/test_*soak.py
 
 image:
 	$(if $(IMAGE_BUILDER),,$(error install buildah, podman or docker to build the image))
