@@ -19,7 +19,7 @@ from cpuwarden.core.pods import Qos
 from cpuwarden.core.refusal import Reason, Refusal
 from cpuwarden.core.request import exclusive_count, may_run_shared
 from cpuwarden.core.settings import CpuPolicy, ModeSetting
-from cpuwarden.formats.state import SavedState
+from cpuwarden.formats.state import SavedPod, SavedState
 from cpuwarden.logs import fields
 from cpuwarden.node.enforce.controller import Desired, Fault, Partitioning, Pass, Reach, Release
 from cpuwarden.node.enforce.cpus_files import cpus_to_tell
@@ -319,7 +319,8 @@ class NodeManager:
     def _enforce(self, reach: Reach, deadline: Deadline, focus: str | None = None) -> Pass | None:
         """None if the time ran out. The disk is waited for once, however often the pass saves."""
         desired, patience = self._desired(), cache(lambda: deadline.share(_SAVE_SHARE))
-        run = Pass(desired, reach, focus, save=lambda: self._save(patience()))
+        pods = cache(lambda: self._saved.to_save(desired, self._late))
+        run = Pass(desired, reach, focus, save=lambda: self._save(pods(), patience()))
         done = self.enforcer.apply(run, deadline)
         if done or focus:
             self._announcer.count(done or run)
@@ -351,7 +352,7 @@ class NodeManager:
             self._decide_for(found)
             self.wake()
         if self._writes:
-            self._save()
+            self._save(self._saved.to_save(self._desired(), self._late))
         elif (
             self._mode is Mode.OBSERVE
             and self.inputs.settings.mode is ModeSetting.GUARD
@@ -362,11 +363,10 @@ class NodeManager:
             self.enforcer.release_partitions(release := Release())
             run.report(ConditionId.NOT_PARTITIONED, [f"a partition remains: {it}" for it in release.failures])
 
-    def _save(self, patience: Deadline | None = None) -> None:
+    def _save(self, pods: dict[str, SavedPod], patience: Deadline | None = None) -> None:
         options = self._state.kubelet_options
         if self.inputs.kubelet and self.inputs.kubelet.settings.policy is CpuPolicy.STATIC:
             options = sorted(map(str, self.inputs.kubelet.settings.options))
-        pods = self._saved.to_save(self._desired(), self._late)
         self._state = SavedState(pods=pods, tree=self.enforcer.saved_tree, kubelet_options=options)
         self._store.save(self._state, patience)
 

@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 from cpuwarden.core.assignments import Assignments
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.notices import ConditionId
+from cpuwarden.linux.files import draft_of, write_draft
 from cpuwarden.node.enforce.controller import Pass, Release, Steps
 from cpuwarden.runtimes.deadline import Backoff, Deadline
 
@@ -101,15 +102,13 @@ class CpusFiles:
 
     def _write(self, uid: str, container: str, cpus: CpuSet) -> None:
         path = self._path(uid, container)
-        draft = path.with_name(f".{_FILE}.new")
+        draft = draft_of(path)
         try:
             for folder in (self._folder, path.parent.parent, path.parent):
                 folder.mkdir(exist_ok=True)
                 folder.chmod(0o755)
             # Not synced, since it is written again at each start.
-            draft.unlink(missing_ok=True)
-            draft.write_text(f"{cpus}\n")
-            draft.chmod(0o444)
+            write_draft(path, f"{cpus}\n".encode(), 0o444)
             self._relabel(path.parent, draft)
             draft.replace(path)
             self._failed.pop((uid, container), None)

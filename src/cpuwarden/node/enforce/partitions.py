@@ -82,8 +82,10 @@ class _Plan:
             taken |= record.cpus
             leaf, balanced = instance.cgroup, record.request.load_balanced
             self.labels[leaf] = f"{live.pod.full_name}/{name}"
-            self.unbalanced |= set() if balanced else {leaf}
-            self.unstarted |= {leaf} if instance.phase is Phase.CREATED else set()
+            if not balanced:
+                self.unbalanced.add(leaf)
+            if instance.phase is Phase.CREATED:
+                self.unstarted.add(leaf)
             if balanced and not self.switched_on:
                 continue
             if pools.settings.kernel_partitions is False:
@@ -100,7 +102,7 @@ class _Plan:
 
 
 def _is_up(instance: Instance, live: LivePod) -> bool:
-    return instance.phase is not Phase.EXITED and posixpath.dirname(instance.cgroup) == live.cgroup
+    return instance.phase is not Phase.EXITED and instance.cgroup.rpartition("/")[0] == live.cgroup
 
 
 def _remembered_on(live: LivePod, instance: Instance, cpus: CpuSet) -> str | None:
