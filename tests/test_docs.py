@@ -18,6 +18,7 @@ from cpuwarden.core.notices import ConditionId, NoticeKind
 from cpuwarden.core.pods import Qos
 from cpuwarden.core.settings import CpuPolicy
 from cpuwarden.formats.status import ContainerStatus, Status
+from cpuwarden.machine.load import load_machine
 from cpuwarden.node.events import Counters
 from cpuwarden.node.serve.metrics import Metrics
 from tests.support.agent_node import agent_node, synchronous
@@ -89,14 +90,16 @@ def test_the_quick_starts_status_is_what_a_guarded_node_prints(monkeypatch, caps
     @synchronous
     async def print_status():
         async with agent_node(static=True) as node:
+            own = await node.kubelet.run_pod("cpuwarden-agent-pf8nh", Qos.BURSTABLE, namespace="cpuwarden")
+            await node.kubelet.run(own, "agent")
             await node.kubelet.launch("web", Qos.BEST_EFFORT)
             await node.kubelet.launch("db", cpu=2)
             await node.settle()
-            monkeypatch.setattr(status_text, "read_topology", lambda tree: node.topology)
+            monkeypatch.setattr(status_text, "read_topology", lambda tree: load_machine("cores=8").topology)
             status_text.print_status(node.status())
 
     print_status()
-    shown = re.search(r"```text\n(.*?)```", doc("quickstart.md"), re.DOTALL)[1]
+    shown = re.search(r"```text\n(socket.*?)```", doc("quickstart.md"), re.DOTALL)[1]
     assert capsys.readouterr().out.split() == shown.split()
 
 

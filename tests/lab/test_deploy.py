@@ -1,10 +1,12 @@
 """The chart, with our image, real controllers, the real scheduler and RBAC enforced.
 
 The tests are two stories, beside a static kubelet and then beside one whose policy is none, and run in order.
+The first follows docs/quickstart.md, whose commands it takes from that page.
 """
 
 import http.client
 import json
+import re
 import socket
 from contextlib import closing, suppress
 from pathlib import Path
@@ -31,6 +33,7 @@ from tests.lab.support.pods import (
     pod,
     started,
 )
+from tests.lab.support.quickstart import CLIENT_SETTINGS, Reader, steps
 from tests.lab.support.waiting import wait_for, wait_for_value
 from tests.lab.support.watching import nothing_moves
 
@@ -80,7 +83,8 @@ def api():
     plugins = [{"name": "ResourceQuota", "configuration": QUOTA_ADMISSION}]
     kind = {"apiVersion": QUOTA_ADMISSION["apiVersion"], "kind": "AdmissionConfiguration"}
     replace_file(admission, kind | {"plugins": plugins})
-    server = ApiServer(f"--admission-control-config-file={admission}").launch()
+    flags = [f"--admission-control-config-file={admission}", "--kubelet-preferred-address-types=InternalIP"]
+    server = ApiServer(*flags).launch()
     Containerd().start()
     import_image(NEEDS / "agent_image" / agent_image.ARCHIVE)
     server.wait_until_ready(600)
@@ -95,6 +99,11 @@ def api():
 @pytest.fixture(scope="module")
 def kubelet(api):
     return Kubelet(f"--kubeconfig={api.kubeconfig}", registerWithTaints=[TAINT], podLogsDir=f"{OUT}/pods")
+
+
+@pytest.fixture(scope="module")
+def reader(api):
+    return Reader(api.kubeconfig)
 
 
 @pytest.fixture(scope="module")
@@ -124,9 +133,7 @@ def start_kubelet(api, kubelet, policy):
 
 def helm(api, *arguments):
     options = [f"--kubeconfig={api.kubeconfig}", "--namespace=cpuwarden", "--timeout=10m"]
-    # Emulation makes Go's usual ways slow, as for the daemons.
-    env = {"HOME": "/run", "GOGC": "400", "GOMAXPROCS": "1", "GODEBUG": "asyncpreemptoff=1"}
-    return sh(NEEDS / "helm/helm", *arguments, *options, timeout=700, env=env)
+    return sh(NEEDS / "helm/helm", *arguments, *options, timeout=700, env=CLIENT_SETTINGS)
 
 
 def deploy(api, verb, *options, **values):
@@ -148,8 +155,7 @@ def upgrade(api, *options, **values):
     wait_for(successor, "the new agent's pod", 400, 3)
 
 
-def uninstall(api):
-    helm(api, "uninstall", "cpuwarden")
+def wait_until_uninstalled(api):
     wait_for_value(lambda: api.request("GET", f"{OURS}/pods")["items"], [], 180, 2)
     wait_for(lambda: {it.pod for it in running_containers()} <= set(workload_names(api)), "our pods' end")
     rbac = [
@@ -219,15 +225,32 @@ def wait_until_untainted(api):
 
 
 @guarding
-def test_an_install_beside_a_static_kubelet_moves_and_restarts_nothing(api, kubelet, stock):
+def test_the_quick_start_installs_beside_a_static_kubelet_and_moves_nothing(api, kubelet, stock, reader):
+    # For `kubectl exec`.
+    kubelet.settings |= {"enableServer": True, "address": NODE_ADDRESS}
     start_kubelet(api, kubelet, "static")
-    api.create_pod(pinned_pod("db", 2))
-    started("db")
+    api.create_pod(pinned_pod("old", 2))
+    started("old")
     api.create_pod(pod("web"))
-    with nothing_moves(only=[started("db"), started("web")]):
-        deploy(api, "install", "--create-namespace")
+    with nothing_moves(only=[started("old"), started("web")]):
+        reader.follow(2)
         wait_until_untainted(api)
-    assert (agent.status()["mode"], started("db").cpus, started("web").cpus) == ("guard", "1-2", "0,3-7")
+    assert (agent.status()["mode"], started("old").cpus, started("web").cpus) == ("guard", "1-2", "0,3-7")
+    api.delete_pods("old")
+
+
+@guarding
+def test_the_quick_starts_pod_has_the_cpus_that_it_prints_to_itself(reader):
+    (printed,) = reader.follow(3)
+    assert printed.split()[-1] == find_container("db").cpus == "1-2"
+    wait_for_value(lambda: cpus_of_all_but("db/app", "db/(pause)"), {"0,3-7"})
+
+
+@guarding
+def test_the_quick_starts_doctor_finds_no_error_and_measures_the_pod(reader):
+    _, measured = reader.follow(4)
+    assert "default/db/app on CPUs 1-2, for 10 s" in measured
+    assert "Host processes may run" in measured and "Interrupts may run" in measured
 
 
 @guarding
@@ -241,21 +264,11 @@ def test_a_new_pinned_pod_is_guarded(api):
 
 
 @guarding
-def test_an_upgrade_releases_nothing_and_the_network_gets_only_metrics_and_probes(api):
-    assert [http_status("127.0.0.1", route) for route in ("/metrics", "/status")] == [200, 404]
-    assert http_status(NODE_ADDRESS, "/metrics") is None
-    group = QUIET | {"settings": {"isolateHost": True, "isolateIRQs": True}}
-    with nothing_moves(only=[it for it in running_containers() if it.pod in ("db", "web", "new")]):
-        upgrade(api, nodeGroups=[group], metrics={"expose": True}, priorityClassName=CRITICAL[0])
-    routes = ("/metrics", "/readyz", "/status", "/api/v2.0/machine")
-    assert [http_status(NODE_ADDRESS, route) for route in routes] == [200, 200, 404, 404]
-
-
-@guarding
-def test_a_label_switches_on_the_nodes_group(api, stock):
+def test_the_quick_starts_label_moves_the_host_away_with_no_restart(api, stock, reader):
     own = agents_container(api)
     assert irq_masks() == stock["interrupts"]
-    label(api, "pool", "quiet")
+    reader.follow(5)
+    wait_for_value(lambda: agent.status()["group"], "quiet", 240, 3)
     wait_for_value(lambda: allowed_cpus(1), "0,4-7")
     wait_for_value(lambda: irqs_on({1, 2, 3}), [], interval=2)
     wait_for(lambda: traces()["partitions"], "a partition", interval=2)
@@ -264,20 +277,47 @@ def test_a_label_switches_on_the_nodes_group(api, stock):
 
 
 @guarding
+def test_an_upgrade_releases_nothing_and_the_network_gets_only_metrics_and_probes(api):
+    assert [http_status("127.0.0.1", route) for route in ("/metrics", "/status")] == [200, 404]
+    assert http_status(NODE_ADDRESS, "/metrics") is None
+    group = QUIET | {"settings": {"isolateHost": True, "isolateIRQs": True}}
+    with nothing_moves(only=[it for it in running_containers() if it.pod in ("db", "web", "new")]):
+        upgrade(api, nodeGroups=[group], metrics={"expose": True}, priorityClassName=CRITICAL[0])
+    routes = ("/metrics", "/readyz", "/status", "/api/v2.0/machine")
+    assert [http_status(NODE_ADDRESS, route) for route in routes] == [200, 200, 404, 404]
+    assert allowed_cpus(1) == "0,4-7"
+
+
+@guarding
 def test_doctor_in_the_agents_pod_finds_no_error_on_a_guarded_node(api):
     assert doctors_errors(api) == []
 
 
 @guarding
-def test_an_uninstall_leaves_a_guarded_node_as_it_was(api, stock):
+def test_the_quick_starts_uninstall_leaves_a_guarded_node_as_it_was(api, stock, reader):
     new = started("new")
-    with nothing_moves(only=[started("db"), started("web"), new]):
-        uninstall(api)
+    with nothing_moves(only=[find_container("db"), started("web"), new]):
+        reader.follow(6)
+        wait_until_uninstalled(api)
     wait_for_value(traces, stock, interval=2)
     assert new.shell("cat $CPUWARDEN_CPUS_FILE") == "3"
     label(api, "pool", None)
-    api.delete_pods("db", "web", "new")
+    api.request("DELETE", f"{PODS}/db?gracePeriodSeconds=1")
+    api.delete_pods("web", "new")
     wait_for_value(lambda: list(Path("/var/lib/kubelet/pods").iterdir()), [])
+
+
+@guarding
+def test_the_quick_start_was_followed_to_its_end_and_its_samples_are_what_was_printed(reader):
+    def words(text):
+        """Without what differs from run to run: the end of a pod's name, and an age."""
+        return " ".join(re.sub(r"(?<=cpuwarden-agent-)\w+|\b\d+[ms]\w*", "*", text).split())
+
+    # The first is `make image`, which ran on the host.
+    assert [1, *reader.printed] == list(steps())
+    assert reader.samples
+    for sample, printed in reader.samples:
+        assert words(sample) in words(printed)
 
 
 def test_an_install_changes_nothing_on_a_node_whose_policy_is_none(api, kubelet, stock):
@@ -388,7 +428,8 @@ def test_an_uninstall_leaves_a_managed_node_as_it_was(api, stock):
     deploy(api, "upgrade", **MANAGED)
     label(api, "cpuwarden/release", None)
     wait_for_value(lambda: (pinned.cpus, pinned.quota_us, allowed_cpus(1)), ("1-3", None, "0,4-7"), 400, 2)
-    uninstall(api)
+    helm(api, "uninstall", "cpuwarden")
+    wait_until_uninstalled(api)
     assert started("pinned") == pinned
     assert cpus_of_all_but() == {"0-7"}
     assert (pinned.quota_us, cpu_quota_us(pinned.pod_cgroup("cpu"))) == (300_000, 300_000)
