@@ -7,7 +7,7 @@ IMAGE_BUILDER ?= $(shell command -v buildah || command -v podman || command -v d
 IMAGE_OPTIONS ?=
 
 JOBS ?= 2
-BENCHMARKS ?= admission placement kubelet plan scale agent scheduler cluster_status workloads overlap logs
+BENCHMARKS ?= admission placement kubelet plan scale agent scheduler cluster_status workloads exclusivity faults logs
 
 .PHONY: run test check lab lab-full cluster-test bench soak image deploy
 

@@ -4,7 +4,13 @@ from lab.layout import in_guest
 from tests.lab.support.guest import this_guest
 
 # These take minutes, and run only when they are named: by `make soak` and `make bench`.
-collect_ignore = ["test_guard_soak.py", "test_manage_soak.py", "test_overlap.py", "test_soak.py"]
+collect_ignore = [
+    "test_guard_soak.py",
+    "test_manage_soak.py",
+    "test_exclusivity.py",
+    "test_faults.py",
+    "test_soak.py",
+]
 
 
 @pytest.hookimpl(tryfirst=True)
