@@ -95,8 +95,12 @@ def fresh_node(side, **settings):
 
 def cpuset_error(kubelet, failure, name):
     """The kernel's reason, if the kubelet has logged this failure for the pod."""
-    lines = (line for line in kubelet.log().splitlines() if failure in line and f"{name}-lab" in line)
-    return next((found[1] for line in lines if (found := re.search(r"cpuset\.cpus: ([a-z ]+)", line))), None)
+    # An entry's further lines are indented.
+    for entry in re.split(r"\n(?=\S)", kubelet.log()):
+        found = re.search(r"cpuset\.cpus: ([a-z ]+)", entry)
+        if found and failure in entry and f"{name}-lab" in entry:
+            return found[1]
+    return None
 
 
 def try_to_start(kubelet, manifest):
@@ -151,8 +155,8 @@ def test_the_root_cgroup_lacks_cpus(containerd, narrow_root, side):
         (grant,) = (each["app"] for each in json.loads(CHECKPOINT.read_text())["entries"].values())
         if pinned and shared:
             let_the_kubelet_reconcile()
-            seen += f", and then runs on {pinned.cpus} with the shared pod on {shared.cpus}"
-        record("faults", f"{root}: a pinned pod (#87522)", side, f"It is granted {grant}, {seen}")
+            seen += f"; later it is on {pinned.cpus} and the shared pod on {shared.cpus}"
+        record("faults", f"{root}: a pinned pod (#87522)", side, f"It is granted {grant} and {seen}")
         if side == "guarded":
             own, pool = cpu_ids(pinned.cpus), cpu_ids(shared.cpus)
             assert (len(own), own & pool, own | pool) == (2, set(), cpu_ids(USABLE))
