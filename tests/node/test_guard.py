@@ -140,6 +140,17 @@ async def test_drift_is_repaired_and_counted(version):
         assert (node.cpus(web), node.cpus(db), node.counters.drift_repairs) == ("0,3-7", "1-2", 2)
 
 
+@pytest.mark.parametrize("driver", CgroupDriver)
+@synchronous
+async def test_a_pause_process_that_is_put_on_its_own_pods_grant_is_not_taken_for_the_owner(version, driver):
+    async with agent_node(version, driver, static=True) as node:
+        db = await node.kubelet.launch("db", cpu=2)
+        await node.settle(everywhere=True)
+        node.kernel.set_cpus(node.runtime.pause_cgroup(db.pod), "1-2")
+        await node.settle()
+        assert (node.cpus(db), pause_cpus(node, db)) == ("1-2", "0,3-7")
+
+
 @synchronous
 async def test_the_host_and_its_interrupts_keep_off_the_kubelets_grants(version):
     isolating = settings(isolate_host=True, isolate_irqs=True, system_cgroups="/system.slice")

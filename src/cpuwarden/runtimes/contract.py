@@ -53,6 +53,7 @@ class LivePod:
     """The latest of each container that has one."""
     guessed: bool = False
     """Whether `pod` is only an estimate, while the API server's description is about to arrive."""
+    sandbox_id: str = ""
 
     def instance(self, name: str) -> Instance | None:
         return next((instance for instance in self.instances if instance.name == name), None)

@@ -33,6 +33,13 @@ class PinnedPod:
     """The same for a cgroup that is not in `leaves`, by the cpuset that it is found with."""
     sandboxed: bool = False
     """Whether its containers run in its sandbox's cgroup, as under gVisor or Kata."""
+    known_ids: Collection[str] = ()
+    """Those of its sandbox and containers. Runtimes name the cgroups of pause and conmon after them."""
+
+    def may_be_new(self, leaf: str) -> bool:
+        """Whether a cgroup can be that of a container of which the runtime has yet to tell."""
+        name = leaf.removesuffix(".scope")
+        return not any(name.endswith((f"/{known}", f"-{known}")) for known in self.known_ids)
 
 
 class Fences(Enum):
@@ -182,8 +189,10 @@ class _Targets:
         if pinned and pinned.sandboxed and cgroup.path not in pinned.leaves:
             # Kata narrows its sandbox to the containers' CPUs by itself.
             cpus = found if found and found <= pinned.cpus - cpus else pinned.cpus | cpus
-        elif pinned:
-            cpus = pinned.leaves.get(cgroup.path) or pinned.by_cpuset.get(found, cpus)
+        elif pinned and (own := pinned.leaves.get(cgroup.path)):
+            cpus = own
+        elif pinned and found in pinned.by_cpuset and pinned.may_be_new(cgroup.path):
+            cpus = pinned.by_cpuset[found]
         choice = self._runtimes_choice(cgroup, pod) if cpus == needs.shared else None
         if choice is None or choice.cpus is None:
             return self._container(cgroup, cpus, method)

@@ -432,7 +432,8 @@ def _pinned_pod(desired: Desired, uid: str) -> PinnedPod:
         for name, granted in assignment.kubelet_grants.items()
         for cpus in (granted, allowed[name])
     }
-    return PinnedPod(CpuSet.union(unfinished), leaves, by_cpuset, assignment.pod.sandboxed)
+    ids = [live.sandbox_id, *(it.id for it in live.instances)] if live else []
+    return PinnedPod(CpuSet.union(unfinished), leaves, by_cpuset, assignment.pod.sandboxed, ids)
 
 
 def _only_lacks(target: Target, partitioned: CpuSet) -> bool:

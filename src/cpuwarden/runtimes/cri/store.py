@@ -226,7 +226,8 @@ class PodStore:
             # What has been worked out about it is kept with the object.
             described = pod.reported.pod
         guessed = pod.spec is None and not described.static and self._api.due
-        pod.reported = LivePod(described, sandbox.cgroup, tuple(map(pod.instance, pod.present)), guessed)
+        instances = tuple(map(pod.instance, pod.present))
+        pod.reported = LivePod(described, sandbox.cgroup, instances, guessed, sandbox.id)
         return pod.reported
 
     def _drop_if_dead(self, pod: TrackedPod) -> bool:
