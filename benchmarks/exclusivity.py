@@ -6,10 +6,14 @@ emulating core, so the times compare with each other and not with those of a rea
 
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.in_lab import print_table, run_and_report
+
+Arrival = dict[str, Any]
+Cell = Callable[[Sequence[Arrival]], str]
 
 
 def spread(values: Sequence[float], digits: int) -> str:
@@ -20,23 +24,23 @@ def spread(values: Sequence[float], digits: int) -> str:
     return f"{median} ({least}-{most})"
 
 
-def stay(kind: str):
-    def cell(pods) -> str:
+def stay(kind: str) -> Cell:
+    def cell(pods: Sequence[Arrival]) -> str:
         seconds = [pod["stayed_s"][kind] for pod in pods]
         return f"stayed, {seconds.count(None)} of {len(pods)}" if None in seconds else spread(seconds, 1)
 
     return cell
 
 
-def share(window: str, part: str):
+def share(window: str, part: str) -> Cell:
     return lambda pods: spread([100 * pod[window][part] / pod[window]["window_s"] for pod in pods], 2)
 
 
-def of_the_start(seconds):
+def of_the_start(seconds: Callable[[Arrival], float]) -> Cell:
     return lambda pods: spread([100 * seconds(pod) / start_s(pod) for pod in pods], 1)
 
 
-def start_s(pod) -> float:
+def start_s(pod: Arrival) -> float:
     return pod["start_s"]
 
 
