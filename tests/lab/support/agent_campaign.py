@@ -352,6 +352,9 @@ class Campaign:
         for each in self.pods:
             if self.guards and each.own != each.granted:
                 each.own = set()
+            if self.guards and each.child:
+                # If the kubelet widens a container meanwhile, a child that followed it looks like a choice.
+                each.child = "choosy"
         with self._pinned_stay():
             self.node.agent.kill()
             damage(STATE_DIR / "state.json")
