@@ -42,8 +42,9 @@ def cpuset_writes_during(seconds):
 
 def test_neither_side_writes_in_a_quiet_minute(campaign):
     node = campaign.node
-    # The kubelet still owes its containers the last change of the pool.
-    time.sleep(3 * PERIOD_S)
+    # The kubelet still owes its containers the last change of the pool. And at its first call after a
+    # daemon-reload, which comes within a minute, systemd writes the files of all slices again.
+    time.sleep(60 + 3 * PERIOD_S)
     before = updated_containers(node.containerd), node.agent.metric("cpuwarden_kernel_writes_total")
     guarded = cpuset_writes_during(60)
     assert (updated_containers(node.containerd), node.agent.metric("cpuwarden_kernel_writes_total")) == before
