@@ -8,7 +8,7 @@ import re
 import shutil
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -190,8 +190,10 @@ def remove_system_cgroups():
         if (system := hierarchy / "system").exists():
             for pid in (system / "cgroup.procs").read_text().split():
                 (hierarchy / "cgroup.procs").write_text(pid)
-            system.rmdir()
-    return True
+            # A process can fork, or be on its way out, between the listing and this.
+            with suppress(OSError):
+                system.rmdir()
+    return not any(CGROUPS.glob("*/system"))
 
 
 @pytest.fixture(scope="module")
