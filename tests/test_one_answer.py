@@ -43,6 +43,10 @@ def test_the_agent_follows_a_hint_that_only_the_search_could_have_found(tmp_path
     assert run_cases(tmp_path, [3063])["scheduled"]
 
 
+def test_a_pod_that_misses_both_whole_cores_and_the_shared_pools_minimum_gets_one_reason(tmp_path):
+    assert run_cases(tmp_path, [5677, 8507])["refused: UnexpectedAdmissionError"] >= 2
+
+
 def plan_forgets_departures(patch):
     patch.setattr(plan, "PodRemoved", lambda uid, real=plan.PodRemoved: real(""))
 

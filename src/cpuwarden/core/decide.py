@@ -244,9 +244,12 @@ def _in_the_kubelets_words(state: Assignments, draft: Draft, refusal: Refusal) -
     )
     if surely_shared >= state.pools.min_shared:
         return refusal
-    if unguarded := _trial(state, draft._replace(guard_pool=False)).refusal:
+    missing = capacity.deficit(state, draft.pod)
+    unguarded = _trial(state, draft._replace(guard_pool=False)).refusal
+    # A pod within the node's capacity also reaches the agent, which must give the same reason.
+    if unguarded and (missing or unguarded.reason is refusal.reason):
         return unguarded
-    if not (missing := capacity.deficit(state, draft.pod)):
+    if not missing:
         return refusal
     lacking = capacity.over_capacity(state, draft.pod, missing)
     return replace(
