@@ -10,7 +10,7 @@ from cpuwarden.core.cpuset import CpuSet
 from cpuwarden.core.decide import KubeletReported, decide
 from cpuwarden.core.guard import GuardedPod, guarded_pools
 from cpuwarden.core.pods import Amount, Role
-from cpuwarden.core.settings import PolicyOption, Settings
+from cpuwarden.core.settings import NumaPolicy, PolicyOption, Settings
 from tests.support.builders import (
     CRITICAL,
     F8,
@@ -20,6 +20,7 @@ from tests.support.builders import (
     container,
     cpus,
     guaranteed,
+    machine,
     pod,
     settings,
     unplugged,
@@ -74,6 +75,15 @@ def test_the_part_that_holds_is_kept_and_the_rest_is_what_the_kubelet_would_hand
 def test_a_replacement_stays_on_the_grants_numa_node_and_takes_whole_cores():
     assert held(follow(pools(N16, root="0-1,3-15"), granted("a", "1-2"))) == {"a": "1,7"}
     assert held(follow(pools(S8, root="0,2-4,6-7"), granted("a", "1,5"))) == {"a": "3,7"}
+
+
+@pytest.mark.parametrize(
+    ("policy", "started", "expected"),
+    [(NumaPolicy.NONE, False, "6-7"), (NumaPolicy.NONE, True, "1,7"), (NumaPolicy.BEST_EFFORT, False, "1,7")],
+)
+def test_a_replacement_spans_numa_nodes_only_to_stay_near_its_memory_or_devices(policy, started, expected):
+    on = pools(machine(sockets=2, cores=4), root="0-1,4-7", numa_policy=policy)
+    assert held(follow(on, granted("a", "2-3", started=started))) == {"a": expected}
 
 
 def test_a_correction_never_takes_from_a_grant_that_holds():

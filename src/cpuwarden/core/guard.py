@@ -23,7 +23,7 @@ from cpuwarden.core.pools import Pools, derive_pools
 from cpuwarden.core.reallocate import Move, why_lost
 from cpuwarden.core.refusal import Reason, Refusal
 from cpuwarden.core.request import CpuRequest, granted_request, may_run_shared
-from cpuwarden.core.settings import PolicyOption, Settings
+from cpuwarden.core.settings import NumaPolicy, PolicyOption, Settings
 from cpuwarden.core.topology import Topology
 
 _SHARED = ContainerAssignment(CpuRequest(), SHARED)
@@ -176,7 +176,7 @@ class _Corrector:
         # An init container's replacements are handed on just as the CPUs that they replace were.
         mates = self._by_pod[grant.report.pod.uid]
         handed_on = CpuSet.union(it.kept - it.cpus for it in mates if not it.cpus.isdisjoint(grant.cpus))
-        home = CpuSet.union(cpus for cpus in topology.numa.values() if cpus & (grant.kept or grant.cpus))
+        home = self._home(grant, free)
         cores = {cpu: core for core in topology.cores for cpu in core & free}
 
         def rank(cpu: int) -> tuple[int, ...]:
@@ -185,6 +185,15 @@ class _Corrector:
             return (*first, cpu in home, cpu in granted, core <= free | grant.kept, core.lowest, cpu)
 
         return sorted(free, key=rank, reverse=True)
+
+    def _home(self, grant: _Grant, free: CpuSet) -> CpuSet:
+        """The grant's NUMA nodes, unless they lack room and no CPU, memory or device ties it to them."""
+        nodes = list(self._pools.topology.numa.values())
+        home = CpuSet.union(cpus for cpus in nodes if cpus & (grant.kept or grant.cpus))
+        aligned = self._pools.settings.numa_policy is not NumaPolicy.NONE
+        if grant.kept or aligned or grant.name in grant.report.started:
+            return home
+        return next((cpus for cpus in (home, *reversed(nodes)) if len(cpus & free) >= len(grant.cpus)), home)
 
 
 def follow_kubelet(
