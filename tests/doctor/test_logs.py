@@ -191,6 +191,7 @@ def test_a_compressed_log_is_refused_rather_than_found_clean(packer, remedy):
 def test_an_empty_log_is_not_taken_for_a_clean_one(log, warned):
     result = CliRunner().invoke(cpuwarden, ["doctor", "--log", "-"], input=log)
     assert (result.exit_code, "the log is empty" in result.stderr) == (0, warned)
+    assert ("shows no known CPU fault" in result.stderr) != warned
 
 
 def test_the_colours_of_grep_hide_nothing():

@@ -62,7 +62,7 @@ def _seconds(_context: click.Context, _option: click.Parameter, text: str | None
 
 @click.command()
 @machine_option
-@config_option
+@config_option()
 @found_state_dir_option
 @click.option(
     "--log",
@@ -120,6 +120,8 @@ def doctor(
         from_log = _explain_with_progress(log)
         if from_log is None:
             print_warnings(["the log is empty; check the unit's name, and run journalctl as root"])
+        elif not from_log:
+            click.echo("The log shows no known CPU fault of a kubelet or a runtime.", err=True)
         report = with_log_findings(report, from_log or [])
     if output == "json":
         measured = {"measurement": measurement and asdict(measurement)} if measure else {}
