@@ -13,7 +13,7 @@ from cpuwarden.core.errors import WardenError
 from cpuwarden.formats.state import SETTINGS_FILE, STATE_FILE
 from cpuwarden.formats.status import SOCKET_FILE
 from cpuwarden.kubelet.discovery import find_kubelet
-from cpuwarden.linux.files import draft_of
+from cpuwarden.linux.files import remove_saved
 from cpuwarden.linux.filetree import under_root
 from cpuwarden.node.enforce.journal import JOURNAL_FILE
 from cpuwarden.node.store import lock_state_dir
@@ -47,9 +47,7 @@ def purge_state(state_dir: Path, host_root: Path) -> list[str]:
                 return [f"left {state_dir}, which holds the pods and logs of `cpuwarden run`"]
             _hand_over_cpus_files(directory / "cpus", host_root)
             for name in _OURS:
-                draft = draft_of(directory / name)
-                for path in (directory / name, draft, draft_of(draft), *directory.glob(f"{name}.corrupt*")):
-                    path.unlink(missing_ok=True)
+                remove_saved(directory / name)
             if left := sorted(os.listdir(directory)):
                 return [f"left {state_dir}, which still holds {', '.join(left[:5])}"]
             directory.rmdir()

@@ -11,6 +11,7 @@ from cpuwarden.app.agent import NO_KUBELET, Agent, AgentOptions, require_cgroups
 from cpuwarden.app.service import Service
 from cpuwarden.cli.options import (
     PATH,
+    config_option,
     has_credentials,
     host_root_option,
     kubeconfig_option,
@@ -31,13 +32,7 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@click.option(
-    "--config",
-    metavar="PATH",
-    type=PATH,
-    multiple=True,
-    help="A WardenConfiguration, or a directory of drop-ins. May repeat; later ones win.",
-)
+@config_option("WardenConfiguration")
 @click.option("--kubelet-config", metavar="PATH", type=PATH, help="The kubelet's settings.  [default: found]")
 @state_dir_option
 @listen_option

@@ -27,7 +27,7 @@ from cpuwarden.machine.load import load_machine
     type=GivenPath(readable=False),
     help="Where the node's files are, such as /host in a container.  [default: /]",
 )
-@config_option
+@config_option()
 @found_state_dir_option
 def capture(file: str, machine_spec: str | None, config: tuple[Path, ...], state_dir: str | None) -> None:
     """Save what topology, plan and doctor need of this node in FILE, a .tar.gz; - is standard output.

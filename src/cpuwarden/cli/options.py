@@ -69,6 +69,13 @@ def output_option(*formats: str, help: str | None = None) -> Callable[[_Command]
     return click.option("-o", "--output", type=choices, default="text", show_default=True, help=help)
 
 
+def config_option(
+    kinds: str = "KubeletConfiguration, a WardenConfiguration",
+) -> Callable[[_Command], _Command]:
+    text = f"A {kinds} or a directory of drop-ins. May repeat; later ones win."
+    return click.option("--config", metavar="PATH", type=PATH, multiple=True, help=text)
+
+
 PATH = GivenPath(path_type=Path, readable=False)
 
 state_dir_option = click.option(
@@ -78,14 +85,6 @@ state_dir_option = click.option(
     default=default_state_dir,
     help="The directory with the state, lock, logs and socket.  "
     "[default: /var/lib/cpuwarden for root, else ~/.local/state/cpuwarden]",
-)
-config_option = click.option(
-    "--config",
-    metavar="PATH",
-    type=PATH,
-    multiple=True,
-    help="A KubeletConfiguration, a WardenConfiguration or a directory of drop-ins. "
-    "May repeat; later ones win.",
 )
 listen_option = click.option(
     "--listen",

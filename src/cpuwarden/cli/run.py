@@ -13,7 +13,7 @@ from cpuwarden.logs import start_logging
 
 @click.command()
 @click.argument("directory", metavar="[DIR]", type=PATH, required=False)
-@config_option
+@config_option()
 @state_dir_option
 @listen_option
 @click.option("--exit-when-done", is_flag=True, help="End when every pod has finished: with 1 if any failed.")

@@ -46,6 +46,13 @@ def write_draft(path: Path, data: bytes, mode: int = 0o600) -> None:
             file.write(data)
 
 
+def remove_saved(path: Path) -> None:
+    """With its drafts and corrupt copies. A draft that must outlast a crash has a draft of its own."""
+    draft = draft_of(path)
+    for each in (path, draft, draft_of(draft), *path.parent.glob(f"{path.name}.corrupt*")):
+        each.unlink(missing_ok=True)
+
+
 @contextmanager
 def _removed_on_failure(draft: Path) -> Iterator[Path]:
     try:

@@ -36,7 +36,20 @@ class PinnedPod:
     known_ids: Collection[str] = ()
     """Those of its sandbox and containers. Runtimes name the cgroups of pause and conmon after them."""
 
-    def may_be_new(self, leaf: str) -> bool:
+    def cpus_of(self, leaf: Cgroup, shared: CpuSet, pools_seen: Collection[CpuSet]) -> CpuSet:
+        """What a cgroup directly beneath the pod's should have."""
+        # A pause process that still has an earlier pool must not pass for the container that got those CPUs.
+        found = NO_CPUS if leaf.configured in pools_seen else leaf.configured
+        if self.sandboxed and leaf.path not in self.leaves:
+            # Kata narrows its sandbox to the containers' CPUs by itself.
+            return found if found and found <= self.cpus - shared else self.cpus | shared
+        if own := self.leaves.get(leaf.path):
+            return own
+        if found in self.by_cpuset and self._may_be_new(leaf.path):
+            return self.by_cpuset[found]
+        return shared
+
+    def _may_be_new(self, leaf: str) -> bool:
         """Whether a cgroup can be that of a container of which the runtime has yet to tell."""
         name = leaf.removesuffix(".scope")
         return not any(name.endswith((f"/{known}", f"-{known}")) for known in self.known_ids)
@@ -183,16 +196,8 @@ class _Targets:
         return Target(cgroup, level, cgroup.effective, Method.LEAVE, children)
 
     def _leaf(self, cgroup: Cgroup, pod: Cgroup, pinned: PinnedPod | None, method: Method) -> Target:
-        needs, cpus = self.needs, self.needs.shared
-        # A pause process that still has an earlier pool must not pass for the container that got those CPUs.
-        found = NO_CPUS if pinned and cgroup.configured in needs.pools_seen else cgroup.configured
-        if pinned and pinned.sandboxed and cgroup.path not in pinned.leaves:
-            # Kata narrows its sandbox to the containers' CPUs by itself.
-            cpus = found if found and found <= pinned.cpus - cpus else pinned.cpus | cpus
-        elif pinned and (own := pinned.leaves.get(cgroup.path)):
-            cpus = own
-        elif pinned and found in pinned.by_cpuset and pinned.may_be_new(cgroup.path):
-            cpus = pinned.by_cpuset[found]
+        needs = self.needs
+        cpus = pinned.cpus_of(cgroup, needs.shared, needs.pools_seen) if pinned else needs.shared
         choice = self._runtimes_choice(cgroup, pod) if cpus == needs.shared else None
         if choice is None or choice.cpus is None:
             return self._container(cgroup, cpus, method)

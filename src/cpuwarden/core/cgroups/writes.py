@@ -64,6 +64,7 @@ def _set_in_steps(wrong: list[Target]) -> tuple[list[Write], list[Write]]:
 def _kept_cpus(tops: list[Target]) -> dict[str, CpuSet]:
     """The least that each cgroup at or beneath these can be narrowed to before anything has grown."""
     kept: dict[str, CpuSet] = {}
+    # Parents come first, so no subtree is walked twice.
     for top in tops:
         for target in () if top.cgroup.path in kept else reversed(list(top.walk())):
             now = target.cgroup.effective

@@ -156,6 +156,7 @@ class IrqIsolation(MaskController):
             others = {name: it for name, it in self._failures.items() if name not in fixed}
             self._failure_notes = self._describe(others, exclusive)
             limits = self._describe(fixed, exclusive)
+            # Only these limits are logged: those of kernel threads change as workers come and go.
             if limits and limits != self.limits:
                 log.warning("%s", *limits)
             self.limits = limits
