@@ -4,6 +4,7 @@ import gc
 import os
 import tracemalloc
 from pathlib import Path
+from unittest.mock import patch
 
 import cpuwarden
 from cpuwarden.core.pods import Qos
@@ -15,6 +16,9 @@ from tests.support.warden import Warden, cgroups_of_its_own
 HEAP, RESIDENT = "bytes on the heap", "bytes resident"
 # Dictionaries resize in steps and the allocator keeps whole arenas, so equal states differ a little.
 SLACK = {HEAP: 64 * 2**10, RESIDENT: 2**20}
+# pathlib interns each name, so Python replaces its 0.9 MiB table of interned strings now and then. By default
+# glibc answers the first such free by keeping blocks of that size, which looks like a leak (mallopt(3)).
+_RETURN_LARGE_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(128 * 2**10)}
 PODS_AT_ONCE = 20
 PATIENCE_S = 120
 
@@ -62,7 +66,8 @@ def churn_under_run(top, warm_up, starts):
         warden = Warden(StaticPods(top), enter=cgroups.values())
         try:
             warden.pods.add("resident")
-            warden.start().started("resident")
+            with patch.dict(os.environ, _RETURN_LARGE_BLOCKS):
+                warden.start().started("resident")
             before = _churn_in_batches(warden, cgroups, range(warm_up))
             return before, _churn_in_batches(warden, cgroups, range(warm_up, warm_up + starts))
         finally:
