@@ -353,7 +353,7 @@ def test_under_mode_auto_a_pod_waits_behind_the_taint_and_then_starts_pinned(api
     assert pinned.shell("echo $CPUWARDEN_CPUS; cat $CPUWARDEN_CPUS_FILE").split() == ["1-2", "1-2"]
 
 
-def test_the_agents_own_pod_is_ready_burstable_and_off_the_exclusive_cpus(api):
+def test_the_agents_own_pod_is_ready_burstable_and_off_the_exclusive_cpus(api, guest):
     own = wait_for(lambda: ready_pod(api, "cpuwarden-agent"), "the agent's pod", interval=3)
     assert (own["status"]["qosClass"], own["status"]["containerStatuses"][0]["restartCount"]) == (
         "Burstable",
@@ -362,7 +362,8 @@ def test_the_agents_own_pod_is_ready_burstable_and_off_the_exclusive_cpus(api):
     assert {each.cpus for each in running_containers() if each.pod == own["metadata"]["name"]} == {"0,3-7"}
     status = agent.status()
     assert status["runtime"] == "nri"
-    assert [note for note in status["notes"] if "isolateHost" not in note] == []
+    notes = [note for note in status["notes"] if "isolateHost" not in note]
+    assert ["cgroup v1 has no cpuset partitions" in note for note in notes] == [True] * (guest.cgroup == "v1")
 
 
 def test_doctor_in_the_agents_pod_finds_no_error_on_a_managed_node(api):
@@ -399,7 +400,9 @@ def test_an_upgrade_moves_nothing_and_the_workloads_cpus_file_stays_live(api):
     pinned = started("pinned")
     with nothing_moves(only=[it for it in running_containers() if it.pod == "pinned"]):
         upgrade(api, f"--values={CHART}/distributions/bottlerocket.yaml", **MANAGED)
-    assert agent.metric("cpuwarden_kernel_writes_total") == 0
+    # On cgroup v1 the new agent clears this flag on the cgroups of its own pod, which are new too.
+    flags = cgroup_folder(agents_container(api).pod_cgroup()).rglob("cpuset.sched_load_balance")
+    assert agent.metric("cpuwarden_kernel_writes_total") == sum(it.read_text() == "0\n" for it in flags)
     resize(api, "pinned", 3)
     assert (pinned.cpus, pinned.shell("cat $CPUWARDEN_CPUS_FILE")) == ("1-3", "1-3")
 
