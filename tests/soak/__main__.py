@@ -23,6 +23,8 @@ GUARD_SEEDS, GUARD_OPERATIONS_EACH = 50, 100
 STARTS_AND_STOPS = 10_000
 # Resident memory settles only after a round of the garbage collector, which comes every 700 pods or so.
 AGENT_WARM_UP, RUN_WARM_UP = 400, 1000
+# `run` waits 2 s before it believes that a batch's manifests are gone.
+RUN_AT_ONCE = 50
 
 
 def state_folder():
@@ -80,7 +82,7 @@ def churn_run():
     try:
         # The helper ends by printing the manager's whole log.
         with state_folder() as folder, contextlib.redirect_stdout(io.StringIO()):
-            before, after = leaks.churn_under_run(Path(folder), RUN_WARM_UP, STARTS_AND_STOPS)
+            before, after = leaks.churn_under_run(Path(folder), RUN_WARM_UP, STARTS_AND_STOPS, RUN_AT_ONCE)
     except pytest.skip.Exception as reason:
         print(f"skipped the starts and stops under run: it {reason}")
         return 0

@@ -13,7 +13,7 @@ from tests.support.eventually import eventually
 from tests.support.static_pods import StaticPods
 from tests.support.warden import Warden, cgroups_of_its_own
 
-HEAP, RESIDENT = "bytes on the heap", "bytes resident"
+HEAP, RESIDENT = "bytes on the heap", "anonymous bytes resident"
 # Dictionaries resize in steps and the allocator keeps whole arenas, so equal states differ a little.
 SLACK = {HEAP: 64 * 2**10, RESIDENT: 2**20}
 # pathlib interns each name, so Python replaces its 0.9 MiB table of interned strings now and then. By default
@@ -60,7 +60,7 @@ async def _churn_over_nri(node, numbers):
     }
 
 
-def churn_under_run(top, warm_up, starts):
+def churn_under_run(top, warm_up, starts, at_once=PODS_AT_ONCE):
     """`cpuwarden run` with real processes, in real cgroups beneath this process's own."""
     with cgroups_of_its_own() as cgroups:
         warden = Warden(StaticPods(top), enter=cgroups.values())
@@ -68,16 +68,16 @@ def churn_under_run(top, warm_up, starts):
             warden.pods.add("resident")
             with patch.dict(os.environ, _RETURN_LARGE_BLOCKS):
                 warden.start().started("resident")
-            before = _churn_in_batches(warden, cgroups, range(warm_up))
-            return before, _churn_in_batches(warden, cgroups, range(warm_up, warm_up + starts))
+            before = _churn_in_batches(warden, cgroups, range(warm_up), at_once)
+            return before, _churn_in_batches(warden, cgroups, range(warm_up, warm_up + starts), at_once)
         finally:
             warden.close()
 
 
-def _churn_in_batches(warden, cgroups, numbers):
+def _churn_in_batches(warden, cgroups, numbers, at_once):
     pods = warden.pods
-    for first in numbers[::PODS_AT_ONCE]:
-        pinned, *shared = names = [f"pod-{number:05}" for number in range(first, first + PODS_AT_ONCE)]
+    for first in numbers[::at_once]:
+        pinned, *shared = names = [f"pod-{number:05}" for number in range(first, first + at_once)]
         pods.add(pinned, cpu=1)
         for name in shared:
             pods.add(name)
@@ -90,9 +90,10 @@ def _churn_in_batches(warden, cgroups, numbers):
     eventually(lambda: not any((pods.state_dir / "cpus").iterdir()), PATIENCE_S)
     # The answer comes after the pass that removed those files, so the state is saved too.
     assert [row["container"] for row in warden.status()["containers"]] == ["resident"]
-    resident_pages = int(Path(f"/proc/{warden.process.pid}/statm").read_text().split()[1])
+    # The kernel reclaims files' pages when it likes, which could hide a leak of several MiB.
+    _, resident, of_files, *_ = map(int, Path(f"/proc/{warden.process.pid}/statm").read_text().split())
     return {
-        RESIDENT: resident_pages * os.sysconf("SC_PAGE_SIZE"),
+        RESIDENT: (resident - of_files) * os.sysconf("SC_PAGE_SIZE"),
         "cgroups": sum(1 for top in cgroups.values() for _ in os.walk(top)),
         **_held_by(warden.process.pid, pods.state_dir),
     }
