@@ -21,8 +21,8 @@ SEEDS, OPERATIONS_EACH = 400, 250
 ONE_ANSWER_CASES = 20_000
 GUARD_SEEDS, GUARD_OPERATIONS_EACH = 50, 100
 STARTS_AND_STOPS = 10_000
-# Resident memory settles only after a round of the garbage collector, which comes every 700 pods or so.
-AGENT_WARM_UP, RUN_WARM_UP = 400, 1000
+# Resident memory takes some 1,600 pods to reach its level.
+AGENT_WARM_UP, RUN_WARM_UP = 400, 3000
 # `run` waits 2 s before it believes that a batch's manifests are gone.
 RUN_AT_ONCE = 50
 

@@ -17,7 +17,7 @@ HEAP, RESIDENT = "bytes on the heap", "anonymous bytes resident"
 # Dictionaries resize in steps and the allocator keeps whole arenas, so equal states differ a little.
 SLACK = {HEAP: 64 * 2**10, RESIDENT: 2**20}
 # pathlib interns each name, so Python replaces its 0.9 MiB table of interned strings now and then. By default
-# glibc answers the first such free by keeping blocks of that size, which looks like a leak (mallopt(3)).
+# glibc answers the first such free by keeping blocks of that size, which adds noise; see mallopt(3).
 _RETURN_LARGE_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(128 * 2**10)}
 PODS_AT_ONCE = 20
 PATIENCE_S = 120
