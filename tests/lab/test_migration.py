@@ -12,7 +12,7 @@ import pytest
 from lab.layout import CHECKOUT
 from tests.lab.support.agent import STATE_DIR
 from tests.lab.support.containerd import Containerd, running_containers
-from tests.lab.support.guest import reload_systemd, sh
+from tests.lab.support.guest import reload_systemd, sh, this_guest
 from tests.lab.support.kernel import cpu_quota_us
 from tests.lab.support.kubelet import CHECKPOINT, Kubelet
 from tests.lab.support.node import cpus_of_all_but
@@ -52,6 +52,14 @@ def kubelet(containerd):
     wait_for_value(lambda: started("shared").cpus, "0-2,5-7")
     assert started("old").cpus == "3-4"
     return stock
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stock_quota(kubelet):
+    """crun 1.21 turns the kubelet's "no quota" into 1 ms, when it creates a container and at each update."""
+    quota_us = started("old").quota_us
+    assert quota_us is None or this_guest().runtime == "crun"
+    return quota_us
 
 
 def status():
@@ -114,7 +122,9 @@ def test_the_unit_feeds_its_watchdog():
     assert (unit_property("ActiveState"), unit_property("NRestarts")) == ("active", "0")
 
 
-def test_the_kubelet_takes_back_with_no_pinned_container_moved_or_given_a_quota(kubelet, containerd):
+def test_the_kubelet_takes_back_with_no_pinned_container_moved_or_given_a_quota(
+    kubelet, containerd, stock_quota
+):
     # The runtime's stored spec of a container that was pinned late still has its quota.
     sh("systemctl", "stop", "cpuwarden")
     start_pods(pinned_pod("late", 1))
@@ -135,7 +145,7 @@ def test_the_kubelet_takes_back_with_no_pinned_container_moved_or_given_a_quota(
         start_pods(pinned_pod("last", 1))
         wait_for_value(lambda: started("shared").cpus, "0,7")
     assert first_cpus("last") == ["6"]
-    assert [started(name).quota_us for name in ("old", "new", "late")] == [None] * 3
+    assert {started(name).quota_us for name in ("old", "new", "late")} <= {None, stock_quota}
     assert cpu_quota_us(late.pod_cgroup("cpu")) is None
     assert before <= set(running_containers())
 
