@@ -1,5 +1,6 @@
 """The long-running programs of a node."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -71,7 +72,14 @@ class Daemon:
         return self.process is not None and self.process.poll() is None
 
     def log(self):
-        return self.log_path.read_text(errors="replace")
+        for _ in range(10):
+            try:
+                return self.log_path.read_text(errors="replace")
+            except OSError as error:
+                # On Linux 7.2, a read over 9p can fail so while the file grows.
+                if error.errno != errno.ENODATA:
+                    raise
+        raise AssertionError(f"{self.log_path} stays unreadable")
 
     def stop(self, signal_number=signal.SIGTERM):
         """Returns the exit status."""
