@@ -21,8 +21,8 @@ def test_a_manager_that_forgets_no_pod_is_noticed(monkeypatch):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one CPU cannot be exclusive")
 def test_pods_that_come_and_go_under_run_leave_only_their_log_folders(tmp_path):
-    batch = leaks.PODS_AT_ONCE
-    before, after = leaks.churn_under_run(tmp_path, warm_up=batch, starts=batch)
+    batch = 20
+    before, after = leaks.churn_under_run(tmp_path, warm_up=batch, starts=batch, at_once=batch)
     assert 2 * batch <= records.DEPARTED_LOGS_KEPT
     assert after["files"] - before["files"] == batch
     assert set(leaks.grown(before, after)) - {leaks.RESIDENT} == {"files"}

@@ -19,7 +19,6 @@ SLACK = {HEAP: 64 * 2**10, RESIDENT: 2**20}
 # pathlib interns each name, so Python replaces its 0.9 MiB table of interned strings now and then. By default
 # glibc answers the first such free by keeping blocks of that size, which adds noise; see mallopt(3).
 _RETURN_LARGE_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(128 * 2**10)}
-PODS_AT_ONCE = 20
 PATIENCE_S = 120
 
 
@@ -60,7 +59,7 @@ async def _churn_over_nri(node, numbers):
     }
 
 
-def churn_under_run(top, warm_up, starts, at_once=PODS_AT_ONCE):
+def churn_under_run(top, warm_up, starts, at_once):
     """`cpuwarden run` with real processes, in real cgroups beneath this process's own."""
     with cgroups_of_its_own() as cgroups:
         warden = Warden(StaticPods(top), enter=cgroups.values())
