@@ -334,6 +334,14 @@ def test_a_quota_matters_only_on_a_pinned_container_or_its_pod(findings, version
     node.quota(node.cgroup_of["db"].rpartition("/")[0], 200_000, throttled=17)
     text = only(findings(node, "pinned-throttled"), "warning")
     assert "the pod of default/db/app may use 200000" in text and "in 17 periods" in text
+    assert "kubelet 1.33" in text and "crun" not in text
+
+
+def test_a_quota_of_one_percent_is_put_down_to_crun(findings):
+    node = busy_node(version=2)
+    node.quota(node.cgroup_of["db"], 1000, throttled=17)
+    text = only(findings(node, "pinned-throttled"), "warning")
+    assert "crun 1.22" in text and "kubelet 1.33" not in text
 
 
 @pytest.mark.parametrize(("granted", "shared"), [("1-7", ""), ("1-6", "7")])

@@ -152,6 +152,10 @@ class TestWhileAContainerIsPinned:
         assert started("pair", "helper").quota_us == 50_000
         assert cpu_quota_us(started("fraction").pod_cgroup("cpu")) == 20_000
 
+    def test_it_has_never_had_a_quota(self):
+        # The kernel counts periods only while there is one.
+        assert "nr_periods 0" in read_cgroup(started("pair").cgroup("cpu"), "cpu.stat").splitlines()
+
     def test_it_is_told_its_cpus(self):
         assert started("pair").shell("echo $CPUWARDEN_CPUS; cat $CPUWARDEN_CPUS_FILE").split() == [PINNED] * 2
 

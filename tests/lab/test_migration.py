@@ -145,7 +145,8 @@ def test_the_kubelet_takes_back_with_no_pinned_container_moved_or_given_a_quota(
         start_pods(pinned_pod("last", 1))
         wait_for_value(lambda: started("shared").cpus, "0,7")
     assert first_cpus("last") == ["6"]
-    assert {started(name).quota_us for name in ("old", "new", "late")} <= {None, stock_quota}
+    assert started("new").quota_us is None
+    assert {started(name).quota_us for name in ("old", "late")} <= {None, stock_quota}
     assert cpu_quota_us(late.pod_cgroup("cpu")) is None
     assert before <= set(running_containers())
 

@@ -97,6 +97,7 @@ class FakeContainer:
     mounts: list = field(default_factory=list)
     state: str = "created"
     exit_code: int = 0
+    period: int = PERIOD_US
 
     @property
     def id(self):
@@ -107,7 +108,7 @@ class FakeContainer:
         return self.serial if self.state == "running" else 0
 
     def message(self):
-        resources = _resources(self.shares, self.quota, self.memory, self.cpus)
+        resources = _resources(self.shares, self.quota, self.memory, self.cpus, self.period)
         return nri_pb2.Container(
             id=self.id,
             pod_sandbox_id=self.pod.id,
@@ -120,13 +121,14 @@ class FakeContainer:
     def adjust(self, cpu):
         self.cpus = cpu.cpus or self.cpus
         self.quota = cpu.quota.value or self.quota
+        self.period = cpu.period.value if cpu.HasField("period") else self.period
 
 
-def _resources(shares, quota, memory, cpus=""):
+def _resources(shares, quota, memory, cpus="", period=PERIOD_US):
     cpu = {
         "shares": {"value": shares},
         "quota": {"value": quota},
-        "period": {"value": PERIOD_US},
+        "period": {"value": period},
         "cpus": cpus,
     }
     return nri_pb2.LinuxResources(cpu=cpu, memory={"limit": {"value": memory}})
@@ -265,7 +267,7 @@ class FakeRuntime:
         shares, quota = shares_for(millicpu), quota_for(millicpu, PERIOD_US)
         wanted = _resources(shares, quota, container.memory)
         payload = await self.send("UpdateContainer", container.pod, container, linux_resources=wanted)
-        container.shares, container.quota = shares, quota
+        container.shares, container.quota, container.period = shares, quota, PERIOD_US
         for update in nri_pb2.UpdateContainerResponse.FromString(payload).update:
             assert update.container_id == container.id
             container.adjust(update.linux.resources.cpu)

@@ -164,6 +164,17 @@ async def test_a_resize_keeps_the_cpus_held_the_quota_lifted_and_the_file_curren
 
 
 @synchronous
+async def test_a_lifted_quota_comes_with_no_period_for_an_old_crun_to_divide_it_by():
+    async with agent_node() as node:
+        container = await node.runtime.launch("g", cpu=2)
+        assert (container.quota, container.period) == (-1, 0)
+        await node.runtime.resize(container, 3)
+        assert (container.quota, container.period) == (-1, 0)
+        await node.runtime.resize(container, 1.5)
+        assert (container.quota, container.period) == (150_000, 100_000)
+
+
+@synchronous
 async def test_a_resize_to_a_fraction_replaces_the_stored_cpuset_with_the_pool():
     async with agent_node() as node:
         container = await node.runtime.launch("g", cpu=2)

@@ -104,6 +104,11 @@ def pinned_throttled(node: Snapshot) -> Iterator[Finding]:
         for label, quota in quotas.items()
     ]
     remedy = "Use kubelet 1.33 or later, which gives pinned containers no quota, and recreate the pod."
+    # No limit of a whole CPU comes to less than one.
+    if any(quota.quota_us * 100 == quota.period_us for quota in quotas.values()):
+        remedy = (
+            'Use crun 1.22 or later, and recreate the pod. Earlier ones turn "no quota" into 1% of a CPU.'
+        )
     yield Finding(
         Cause.PINNED_THROTTLED,
         Severity.WARNING if throttled else Severity.INFO,

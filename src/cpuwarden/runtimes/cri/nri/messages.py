@@ -98,6 +98,8 @@ def _set_cpu(resources: nri_pb2.LinuxResources, placement: Placement) -> None:
         resources.cpu.cpus = str(placement.cpus)
     if placement.lift_quota:
         resources.cpu.quota.value = NO_QUOTA
+        # Given a period too, crun before 1.22 divides this by it and has systemd set 1% of a CPU.
+        resources.cpu.period.value = 0
 
 
 class MountCheck:
