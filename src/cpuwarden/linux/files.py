@@ -49,7 +49,7 @@ def write_draft(path: Path, data: bytes, mode: int = 0o600) -> None:
 def remove_saved(path: Path) -> None:
     """With its drafts and corrupt copies. A draft that must outlast a crash has a draft of its own."""
     draft = draft_of(path)
-    for each in (path, draft, draft_of(draft), *path.parent.glob(f"{path.name}.corrupt*")):
+    for each in (path, draft, draft_of(draft), *corrupt_copies(path)):
         each.unlink(missing_ok=True)
 
 
@@ -126,6 +126,10 @@ def set_aside(path: Path) -> None:
         log.warning("cannot set %s aside: %s", path, error.strerror)
     else:
         log.warning("it is kept as %s", aside)
+
+
+def corrupt_copies(path: Path) -> list[Path]:
+    return list(path.parent.glob(f"{path.name}.corrupt*"))
 
 
 @contextmanager

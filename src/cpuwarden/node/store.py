@@ -24,6 +24,7 @@ from cpuwarden.formats.state import (
 )
 from cpuwarden.linux.files import (
     NewerFormatError,
+    corrupt_copies,
     draft_of,
     load_versioned,
     locked,
@@ -95,7 +96,7 @@ class StateStore:
     @property
     def lost(self) -> bool:
         """Whether something was saved that `load` could not give."""
-        corrupt = not self._path.exists() and any(self._path.parent.glob(f"{STATE_FILE}.corrupt*"))
+        corrupt = not self._path.exists() and corrupt_copies(self._path)
         return bool(self.newer or self._trouble or corrupt)
 
     def load(self) -> SavedState:
