@@ -146,6 +146,14 @@ def test_with_nothing_to_replace_from_it_waits_or_is_degraded_until_cpus_come_fr
     assert (mended.state, str(mended.cpus)) == (PINNED, "2-3")
 
 
+def test_a_container_that_loses_its_whole_correction_goes_back_to_what_holds_of_its_grant():
+    report = granted("a", "1-2", started=True)
+    state = follow(pools(root="0-1"), report)
+    assert held(state) == {"a": "1"}
+    record = follow(pools(root="0,2"), report, before=state).record("a", "app")
+    assert (record.state, str(record.cpus), record.shortfall.available) == (DEGRADED, "2", 1)
+
+
 @pytest.mark.parametrize("started", [False, True])
 def test_a_grant_that_must_wait_keeps_no_cpu_from_a_smaller_one(started):
     state = follow(pools(root="0-2"), granted("large", "2-4"), granted("small", "5-6", started=started))
@@ -198,4 +206,22 @@ def test_any_grants_end_up_disjoint_usable_and_at_rest(seed):
             sets = [state.shared, *(it.held for it in state.pods.values())]
             assert state.shared and sum(map(len, sets)) == len(CpuSet.union(sets))
             assert CpuSet.union(sets) == root and 0 not in state.exclusive
+            assert held(follow(on, *reports, before=state)) == held(state)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_running_containers_are_at_rest_after_any_change_of_the_usable_cpus(seed):
+    draw = random.Random(seed)
+    every = list(F8.online)
+    for _ in range(10):
+        free = draw.sample(every[1:], 7)
+        sizes = [draw.randint(1, 2), draw.randint(1, 2), draw.randint(1, 3)]
+        grants = [CpuSet.of(free.pop() for _ in range(size)) for size in sizes]
+        reports = [granted(f"p{number}", str(grant), started=True) for number, grant in enumerate(grants)]
+        state = follow(pools(), *reports)
+        for _ in range(10):
+            root = CpuSet.of(draw.sample(every, draw.randint(1, len(every))))
+            on = pools(root=str(root))
+            state = follow(on, *reports, before=state)
+            assert state.shared and state.shared | state.exclusive == root
             assert held(follow(on, *reports, before=state)) == held(state)

@@ -109,17 +109,19 @@ class _Corrector:
         self._by_pod: dict[str, list[_Grant]] = {}
 
     def keep(self, grant: _Grant) -> None:
-        pools = self._pools
-        open_cpus = self._open_to(grant)
-        kept = grant.claim & open_cpus
         if grant.incumbent and grant.before:
             grant.cause = grant.before.correction
-        if lost := grant.claim - kept:
+        self._by_pod.setdefault(grant.report.pod.uid, []).append(grant)
+        self.keep_part_of(grant, grant.claim)
+
+    def keep_part_of(self, grant: _Grant, claim: CpuSet) -> None:
+        pools = self._pools
+        kept = claim & self._open_to(grant)
+        if lost := claim - kept:
             grant.cause = why_lost(pools, lost)
         if kept and not (pools.shareable | pools.last_resort) - self._held - kept:
             kept -= CpuSet.of([max(kept & pools.shareable or kept)])
             grant.cause = "the shared pool would be empty"
-        self._by_pod.setdefault(grant.report.pod.uid, []).append(grant)
         self._take(grant, kept)
 
     def replace_rest(self, grant: _Grant, granted: CpuSet) -> None:
@@ -217,6 +219,12 @@ def follow_kubelet(
             grant.shortfall = None
             corrector.replace_rest(grant, granted)
         corrector.give_back(own)
+    for grant in grants:
+        # It has lost all of its correction, but a part of the kubelet's grant may hold again.
+        if not grant.kept and not grant.may_wait and grant.claim != grant.cpus:
+            grant.shortfall = None
+            corrector.keep_part_of(grant, grant.cpus)
+            corrector.replace_rest(grant, granted)
 
     results = [_assignment(pools, report, own) for report, own in zip(reports, by_pod, strict=True)]
     moves = tuple(
