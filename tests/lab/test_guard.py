@@ -20,6 +20,7 @@ from tests.lab.support.guard import (
     condition_ids,
     cpuset_errors,
     guarded_node,
+    last_update,
     logged,
     reported_cpus,
     updated_containers,
@@ -223,6 +224,9 @@ def pin(node, name):
 
 def test_after_the_agent_is_killed_pods_come_and_go_and_the_pool_grows_back(node):
     pin(node, "orphan")
+    # The kubelet sends only changes, so it would not widen a container that it had never narrowed.
+    shared = [started("web"), started("fraction")]
+    wait_for_value(lambda: {last_update(node.containerd, each) for each in shared}, {"0,3-7"})
     node.agent.kill()
     pods_come_and_go_as_on_a_stock_node("orphan", "after-kill")
 

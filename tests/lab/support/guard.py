@@ -66,6 +66,14 @@ def updated_containers(containerd):
     return re.findall(r'UpdateContainerResources for \\"(\w+)\\" returns successfully', containerd.log())
 
 
+def last_update(containerd, container):
+    """The CPUs in the kubelet's latest update of the container, once that has succeeded."""
+    lines = [line for line in containerd.log().splitlines() if f'Resources for \\"{container.id}' in line]
+    if lines and "returns successfully" in lines[-1]:
+        return re.search(r"CpusetCpus:(.*?),CpusetMems", lines[-2])[1]
+    return None
+
+
 def condition_ids(agent):
     return {each["id"] for each in agent.status()["conditions"]}
 
