@@ -110,7 +110,8 @@ def test_the_agent_takes_over_a_container_on_isolated_cpus_and_keeps_its_next_in
     with nothing_restarts_and_these_stay(api, "old"):
         migrate(node, api, NONE, "manage")
     assert cpus_of_all_but("old/app") == {"0-1"}
-    assert node.agent.status()["conditions"] == []
+    # The agent finds the new kubelet's pod resources API only at its next periodic call.
+    wait_for_value(lambda: node.agent.status()["conditions"], [])
 
     os.kill(started("old").pid, signal.SIGKILL)
     started("old", times=2)
