@@ -4,7 +4,6 @@ The tests are one story and run in order.
 """
 
 import json
-import re
 import shutil
 
 import pytest
@@ -12,6 +11,7 @@ import pytest
 from lab.layout import CHECKOUT
 from tests.lab.support.agent import STATE_DIR
 from tests.lab.support.containerd import Containerd, running_containers
+from tests.lab.support.guard import updated_containers
 from tests.lab.support.guest import reload_systemd, sh, this_guest
 from tests.lab.support.kernel import cpu_quota_us
 from tests.lab.support.kubelet import CHECKPOINT, Kubelet
@@ -137,8 +137,7 @@ def test_the_kubelet_takes_back_with_no_pinned_container_moved_or_given_a_quota(
     with nothing_moves(only=[started("old"), started("new"), late]):
         restart(kubelet, STATIC, sh("cpuwarden", "status", "-o", "checkpoint"))
         wait_for_value(mode, "guard")
-        updated = re.compile(f"UpdateContainerResources for .*{late.id}.* returns successfully")
-        wait_for(lambda: updated.search(containerd.log()), "the kubelet's update", interval=1)
+        wait_for(lambda: late.id in updated_containers(containerd), "the kubelet's update", interval=1)
         sh("systemctl", "stop", "cpuwarden")
         assert "left the containers' cpusets" in sh("cpuwarden", "release")
 
