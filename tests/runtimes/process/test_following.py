@@ -87,6 +87,27 @@ def test_files_that_are_away_for_a_moment_restart_no_pod_and_no_finished_job(
     assert is_alive(pods.pid("web"))
 
 
+@pytest.mark.parametrize("step", ["require_root_only", "read_input"])
+def test_a_file_that_is_removed_during_a_scan_is_no_problem_but_a_broken_link_is(pods, monkeypatch, step):
+    pods.add("web")
+    folder = directory.ManifestDirectory(pods.folder)
+    started = folder.scan()
+    real = getattr(directory, step)
+
+    def after_its_removal(path):
+        path.unlink(missing_ok=True)
+        return real(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(directory, step, after_its_removal)
+        assert (folder.scan(started), folder.problems) == ([], [])
+    assert list(folder.awaited) == [started[0].pod.uid]
+
+    pods.file("web").symlink_to("nowhere")
+    assert folder.scan(started) == started
+    assert ["No such file" in problem for problem in folder.problems] == [True]
+
+
 def test_a_file_that_comes_back_empty_still_holds_its_pod(pods, start, monkeypatch):
     monkeypatch.setattr(directory, "_ABSENCE_S", 600)
     pods.add("web")

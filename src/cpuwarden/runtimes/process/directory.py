@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import stat
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -66,7 +67,7 @@ class ManifestDirectory:
         )
         problems = []
         try:
-            self._files = {str(path): self._read(path) for path in self._list()}
+            self._files = {str(path): file for path in self._list() if (file := self._read(path))}
         except OSError as error:
             problems.append(f"{unreadable(str(self._path), error)} (its pods are left as they are)")
         problems += [file.problem for file in self._files.values() if file.problem]
@@ -123,7 +124,8 @@ class ManifestDirectory:
     def _list(self) -> list[Path]:
         return [self._watched / name for name in sorted(os.listdir(self._watched)) if self._is_manifest(name)]
 
-    def _read(self, path: Path) -> _File:
+    def _read(self, path: Path) -> _File | None:
+        """None if it has gone since it was listed. A broken link is still there."""
         before = self._files.get(str(path), _File())
         try:
             if path.name in self._open_for_writing:
@@ -131,6 +133,8 @@ class ManifestDirectory:
             text = _trusted_text(path)
             return before if text == before.text else _parse(text, path)
         except InputError as error:
+            if isinstance(error.__cause__, FileNotFoundError) and not os.path.islink(path):
+                return None
             consequence = "its pods are left as they are" if before.manifests else "nothing is started"
             return _File(before.manifests, f"{error} ({consequence})")
 
@@ -138,10 +142,11 @@ class ManifestDirectory:
 def _trusted_text(path: Path) -> str:
     try:
         require_root_only(path)
+        mode = path.stat().st_mode
     except OSError as error:
         raise unreadable(str(path), error) from error
     # Opening a named pipe would wait for ever.
-    if not os.path.isfile(path):
+    if not stat.S_ISREG(mode):
         raise InputError("is not a regular file", remedy="move it out of the directory", source=str(path))
     return read_input(path)
 
