@@ -156,6 +156,22 @@ def test_changed_settings_are_taken_once_the_file_is_steady(watched):
     assert watch.reload(applied.append)
 
 
+def test_settings_that_change_again_while_they_are_applied_are_read_again(watched):
+    write, watch = watched
+    write("minSharedCPUs: 22")
+    assert watch.reload(lambda settings: write("minSharedCPUs: 333"))
+    assert [watch.poll(lambda settings: None) for _ in range(3)].count(True) == 1
+    assert watch.loaded.settings.min_shared_cpus == 333
+
+
+def test_settings_that_change_during_the_start_are_read_again(watched, tmp_path):
+    write, _ = watched
+    paths = [tmp_path / "warden.yaml"]
+    watch = SettingsWatch(lambda: load_settings(paths), paths, check=lambda _: write("minSharedCPUs: 22"))
+    assert [watch.poll(lambda settings: None) for _ in range(3)].count(True) == 1
+    assert watch.loaded.settings.min_shared_cpus == 22
+
+
 def test_invalid_settings_are_reported_once_and_the_old_ones_stay(watched, caplog):
     write, watch = watched
     write("minSharedCPUs: many")

@@ -69,7 +69,7 @@ class SettingsWatch:
         self.conditions: list[Condition] = []
         self._load, self._load_last = load, load_last
         self._paths = tuple(paths)
-        self._last_seen: list[_Stamp] = []
+        self._last_read = self._last_seen = self._stamps(())
         try:
             check((loaded := load()).settings)
         except WardenError as error:
@@ -80,14 +80,14 @@ class SettingsWatch:
         self._accept(loaded)
 
     def poll(self, apply: Callable[[Settings], None]) -> bool:
-        stamps = self._stamps()
+        stamps = self._stamps(self.loaded.files)
         # A file that is still being written can be valid, so it must first be the same at two polls.
         steady, self._last_seen = stamps == self._last_seen, stamps
         return steady and stamps != self._last_read and self.reload(apply)
 
     def reload(self, apply: Callable[[Settings], None]) -> bool:
         """Pass the settings to `apply`, which may refuse them by raising. True if it took them."""
-        self._last_read = self._stamps()
+        self._last_read = self._stamps(self.loaded.files)
         try:
             loaded = self._load()
             apply(loaded.settings)
@@ -118,15 +118,20 @@ class SettingsWatch:
 
     def _accept(self, loaded: LoadedSettings) -> None:
         self.loaded = loaded
-        self._last_read = self._last_seen = self._stamps()
+        self._last_seen = self._stamps(loaded.files)
+        # The stamps from before the load count, or a change made during it would never be read.
+        self._last_read = {
+            path: self._last_read.get(path, stamp if path in loaded.files else None)
+            for path, stamp in self._last_seen.items()
+        }
         for warning in loaded.warnings:
             log.warning("%s", warning)
 
-    def _stamps(self) -> list[_Stamp]:
+    def _stamps(self, files: Iterable[Path]) -> dict[Path, _Stamp]:
         # A drop-in that was refused is not among the files that were read.
         patterns = (f"{glob.escape(str(path))}/**/*.conf" for path in self._paths)
-        drop_ins = sorted(Path(name) for it in patterns for name in glob.glob(it, recursive=True))
-        return [_stamp(path) for path in (*self._paths, *drop_ins, *self.loaded.files)]
+        drop_ins = (Path(name) for it in patterns for name in glob.glob(it, recursive=True))
+        return {path: _stamp(path) for path in (*self._paths, *drop_ins, *files)}
 
 
 def settings_condition(error: WardenError) -> Condition:
