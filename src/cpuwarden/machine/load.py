@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 import click
 
-from cpuwarden.core.cgroups.names import CgroupNames, ancestors
+from cpuwarden.core.cgroups.names import CgroupNames
 from cpuwarden.core.cpuset import NO_CPUS, CpuSet
 from cpuwarden.core.errors import InputError
 from cpuwarden.core.settings import CgroupDriver, NumaPolicy, PolicyOption, Settings
@@ -23,6 +23,7 @@ from cpuwarden.formats.inputs import (
     unreadable,
 )
 from cpuwarden.linux.cgroups.mounts import CgroupMount, cgroup_of, effective_cpus, read_mounts
+from cpuwarden.linux.cgroups.partition import before_partitions
 from cpuwarden.linux.filetree import FileTree, FolderTree
 from cpuwarden.linux.sysfs import read_cpu_list, read_topology, unplaced_cpus
 from cpuwarden.machine import lscpu
@@ -95,10 +96,7 @@ class Machine(NamedTuple):
 def cpus_with_partitions(
     tree: FileTree, mount: CgroupMount, cgroup: str, kubepods: Iterable[str]
 ) -> CpuSet | None:
-    """What `cgroup` would have if the partitions beneath `kubepods` had taken nothing from it.
-
-    The agent applies the same rule to live cgroups, in `linux.cgroups.partition`.
-    """
+    """What `cgroup` would have if the partitions beneath `kubepods` had taken nothing from it."""
 
     def listed(path: str, name: str) -> CpuSet:
         folder = mount.folder(path)
@@ -106,13 +104,7 @@ def cpus_with_partitions(
 
     cpus = effective_cpus(tree, mount, cgroup)
     taken = CpuSet.union(listed(path, "cpuset.cpus.exclusive.effective") for path in kubepods)
-    if cpus is None or not taken:
-        return cpus
-    cpus |= taken
-    # The kernel lets a partition keep CPUs that an administrator has taken from a cgroup above it.
-    for path in (*reversed(ancestors(cgroup)), cgroup):
-        cpus = listed(path, mount.cpus_file) & cpus or cpus
-    return cpus
+    return before_partitions(cgroup, cpus, taken, lambda above: listed(above, mount.cpus_file))
 
 
 def load_machine(spec: str | None) -> Machine:

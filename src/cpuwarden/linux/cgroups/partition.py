@@ -4,6 +4,7 @@ A cgroup deep in the tree becomes one once it and each of its ancestors list the
 `cpuset.cpus.exclusive`. The lists alone take nothing from anybody.
 """
 
+from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -50,13 +51,20 @@ def write_exclusive(cgroups: Cgroups, path: str, cpus: CpuSet) -> None:
 
 def cpus_with_partitions(cgroups: Cgroups, path: str, kubepods: str) -> CpuSet | None:
     """What `path` would have if the partitions beneath `kubepods` had taken nothing from it."""
-    cpus = effective_cpus(cgroups, path)
-    if cpus is None or not (taken := partitioned_cpus(cgroups, kubepods)):
-        return cpus
-    cpus |= taken
+    cpus, taken = effective_cpus(cgroups, path), partitioned_cpus(cgroups, kubepods)
+    return before_partitions(path, cpus, taken, lambda above: read_cpus(cgroups, above))
+
+
+def before_partitions(
+    path: str, effective: CpuSet | None, taken: CpuSet, configured: Callable[[str], CpuSet]
+) -> CpuSet | None:
+    """`configured` gives a cgroup's `cpuset.cpus`, from the live tree or from a capture."""
+    if effective is None or not taken:
+        return effective
+    cpus = effective | taken
     # The kernel lets a partition keep CPUs that an administrator has taken from a cgroup above it.
     for above in from_the_top(path):
-        cpus = read_cpus(cgroups, above) & cpus or cpus
+        cpus = configured(above) & cpus or cpus
     return cpus
 
 
