@@ -127,6 +127,7 @@ class _Corrector:
     def replace_rest(self, grant: _Grant, granted: CpuSet) -> None:
         """`granted` is all that the kubelet believes taken, and so would not hand out."""
         pools, wanted = self._pools, len(grant.cpus)
+        grant.shortfall = None
         lacking = wanted - len(grant.kept)
         if lacking <= 0:
             return
@@ -216,13 +217,11 @@ def follow_kubelet(
     degraded = [[grant] for grant in grants if refused and grant.shortfall and not grant.may_wait]
     for own in (*degraded, *refused):
         for grant in own:
-            grant.shortfall = None
             corrector.replace_rest(grant, granted)
         corrector.give_back(own)
     for grant in grants:
         # It has lost all of its correction, but a part of the kubelet's grant may hold again.
         if not grant.kept and not grant.may_wait and grant.claim != grant.cpus:
-            grant.shortfall = None
             corrector.keep_part_of(grant, grant.cpus)
             corrector.replace_rest(grant, granted)
 
