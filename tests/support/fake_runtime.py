@@ -267,10 +267,13 @@ class FakeRuntime:
         shares, quota = shares_for(millicpu), quota_for(millicpu, PERIOD_US)
         wanted = _resources(shares, quota, container.memory)
         payload = await self.send("UpdateContainer", container.pod, container, linux_resources=wanted)
+        stored_period = container.period
         container.shares, container.quota, container.period = shares, quota, PERIOD_US
         for update in nri_pb2.UpdateContainerResponse.FromString(payload).update:
             assert update.container_id == container.id
             container.adjust(update.linux.resources.cpu)
+        # In an update, containerd takes a zero to mean no change.
+        container.period = container.period or stored_period
         self._apply_spec(container)
         await self.send("PostUpdateContainer", container.pod, container)
 
