@@ -3,6 +3,7 @@
 import errno
 import itertools
 import posixpath
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
@@ -152,7 +153,11 @@ class FakeNode:
         return replace(self.sandboxes[uid], instances=tuple(latest.values()))
 
     def synchronize(self, *, reverse=False):
-        pods = [self.live(uid) for uid in self.sandboxes]
+        # Grouped in one go, or a benchmark of a crowded node would mostly time this.
+        latest = defaultdict(dict)
+        for instance in self.instances.values():
+            latest[instance.pod_uid][instance.name] = instance
+        pods = [replace(it, instances=tuple(latest[uid].values())) for uid, it in self.sandboxes.items()]
         self.manager.synchronize(pods[::-1] if reverse else pods, in_time())
 
     def reconcile(self, *, thorough=True):
