@@ -148,16 +148,18 @@ class FakeNode:
 
     def live(self, uid, newcomer=None):
         """What a runtime would report: the pod, and the latest instance of each of its containers."""
-        instances = [*self.instances.values(), *filter(None, [newcomer])]
+        return self._live_from(uid, [*self.instances.values(), *filter(None, [newcomer])])
+
+    def _live_from(self, uid, instances):
         latest = {it.name: it for it in instances if it.pod_uid == uid}
         return replace(self.sandboxes[uid], instances=tuple(latest.values()))
 
     def synchronize(self, *, reverse=False):
         # Grouped in one go, or a benchmark of a crowded node would mostly time this.
-        latest = defaultdict(dict)
+        by_pod = defaultdict(list)
         for instance in self.instances.values():
-            latest[instance.pod_uid][instance.name] = instance
-        pods = [replace(it, instances=tuple(latest[uid].values())) for uid, it in self.sandboxes.items()]
+            by_pod[instance.pod_uid].append(instance)
+        pods = [self._live_from(uid, by_pod[uid]) for uid in self.sandboxes]
         self.manager.synchronize(pods[::-1] if reverse else pods, in_time())
 
     def reconcile(self, *, thorough=True):
